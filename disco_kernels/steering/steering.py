@@ -1,0 +1,147 @@
+"""A steering: vectors, the heads they apply to, and where they came from."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import file
+from .spaces import Geometry, check_space
+
+
+@dataclass(eq=False, repr=False)
+class Steering:
+    """Steering vectors for one concept.
+
+    Attributes:
+        vectors: For each space, float32 ``[layers, heads, width]``. A tensor that requires gradients is kept as it
+            is, so that it can be learned.
+        masks: For each space, bool ``[layers, heads]``: the heads that are steered. The default is all of them.
+        accuracy: For each space, ``[layers, heads]``: how well a head's vector separates held-out examples.
+        strengths: The strengths that ``steer`` uses when it is given none.
+        model_name: The model that the vectors were read from.
+        geometry: That model's sizes.
+        provenance: How the steering was made, as JSON values.
+    """
+
+    vectors: dict[str, Tensor]
+    masks: dict[str, Tensor] = field(default_factory=dict)
+    _: KW_ONLY
+    accuracy: dict[str, Tensor] = field(default_factory=dict)
+    strengths: dict[str, float] = field(default_factory=dict)
+    model_name: str | None = None
+    geometry: Geometry | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vectors, Mapping) or not self.vectors:
+            raise ValueError("a Steering needs a dictionary of vectors by space, such as {'q': q, 'v': v}")
+        self.vectors = {space: _as_vectors(space, value) for space, value in self.vectors.items()}
+        every_head = {space: torch.ones(value.shape[:2], dtype=torch.bool) for space, value in self.vectors.items()}
+        self.masks = every_head | {space: _as_mask(space, value) for space, value in (self.masks or {}).items()}
+        self.accuracy = {space: torch.as_tensor(value).float().cpu() for space, value in self.accuracy.items()}
+        self.strengths = {space: float(value) for space, value in self.strengths.items()}
+        self.provenance = dict(self.provenance)
+        self.validate()
+
+    def validate(self, geometry: Geometry | None = None) -> None:
+        """Raises unless the parts are finite and agree with each other, and with ``geometry`` if one is given."""
+        for name in ("masks", "accuracy", "strengths"):
+            for space in getattr(self, name):
+                if space not in self.vectors:
+                    raise ValueError(f"{name} names the space {space!r}, which has no vectors")
+        if geometry and self.geometry and geometry != self.geometry:
+            origin = self.model_name or "another model"
+            raise ValueError(f"this steering was made for {origin}, with {self.geometry}; the model has {geometry}")
+        geometry = geometry or self.geometry
+        for space, vectors in self.vectors.items():
+            if geometry and vectors.shape != geometry.shape(space):
+                raise ValueError(
+                    f"the {space!r} vectors have the shape {list(vectors.shape)}, but the model's "
+                    f"[layers, heads, width] for that space is {list(geometry.shape(space))}"
+                )
+            if not vectors.isfinite().all():
+                layer, head, _ = (~vectors.isfinite()).nonzero()[0].tolist()
+                raise ValueError(f"the {space!r} vector of layer {layer}, head {head} is not finite (NaN or infinity)")
+            for name, per_head in (("mask", self.masks.get(space)), ("accuracy", self.accuracy.get(space))):
+                if per_head is not None and per_head.shape != vectors.shape[:2]:
+                    raise ValueError(
+                        f"the {space!r} {name} has the shape {list(per_head.shape)}, "
+                        f"but its vectors' [layers, heads] is {list(vectors.shape[:2])}"
+                    )
+            if space in self.accuracy and not self.accuracy[space].isfinite().all():
+                raise ValueError(f"the {space!r} accuracy is not finite (NaN or infinity)")
+            if not math.isfinite(self.strengths.get(space, 0.0)):
+                raise ValueError(f"the {space!r} strength is not finite: {self.strengths[space]}")
+
+    def top(self, **counts: int) -> Steering:
+        """A copy whose masks keep each named space's most accurate heads, counted over the whole model.
+
+        Ties go to the earlier layer, then the lower head. A space that is not named keeps its mask.
+        """
+        masks = dict(self.masks)
+        for space, count in counts.items():
+            if space not in self.vectors:
+                raise ValueError(f"this steering has no {space!r} vectors, only {', '.join(self.vectors)}")
+            if space not in self.accuracy:
+                raise ValueError(f"ranking {space!r} heads needs their accuracy: give estimate some validation pairs")
+            accuracy = self.accuracy[space]
+            if not 0 <= operator.index(count) <= accuracy.numel():
+                raise ValueError(f"cannot keep {count} {space!r} heads: the model has {accuracy.numel()}")
+            mask = torch.zeros(accuracy.numel(), dtype=torch.bool)
+            mask[accuracy.flatten().argsort(descending=True, stable=True)[:count]] = True
+            masks[space] = mask.view(accuracy.shape)
+        return replace(self, masks=masks)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes a safetensors file, all or nothing.
+
+        An earlier steering at ``path`` is replaced. Any other file is replaced only with ``overwrite=True``.
+        """
+        self.validate()
+        vectors = {space: value.float() for space, value in self.vectors.items()}
+        tensors = {"vectors": vectors, "masks": self.masks, "accuracy": self.accuracy}
+        fields = {
+            "model_name": self.model_name,
+            "geometry": asdict(self.geometry) if self.geometry else None,
+            "strengths": self.strengths,
+            "provenance": self.provenance,
+        }
+        file.write(Path(path), tensors, fields, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Steering:
+        """Reads a file written by ``save``."""
+        tensors, fields = file.read(Path(path))
+        try:
+            geometry = fields.pop("geometry")
+            return cls(**tensors, **fields, geometry=Geometry(**geometry) if geometry else None)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is a damaged steering file: {error}") from error
+
+    def __repr__(self) -> str:
+        heads = ", ".join(f"{space}: {int(mask.sum())} of {mask.numel()} heads" for space, mask in self.masks.items())
+        return f"Steering({heads}, model={self.model_name!r}, strengths={self.strengths})"
+
+
+def _as_vectors(space: str, value: Any) -> Tensor:
+    check_space(space)
+    vectors = torch.as_tensor(value)
+    if vectors.ndim != 3 or vectors.numel() == 0:
+        raise ValueError(f"the {space!r} vectors must have the shape [layers, heads, width], not {list(vectors.shape)}")
+    return vectors if vectors.requires_grad else vectors.to(torch.float32, copy=True)
+
+
+def _as_mask(space: str, value: Any) -> Tensor:
+    mask = torch.as_tensor(value)
+    if not ((mask == 0) | (mask == 1)).all():
+        raise ValueError(f"the {space!r} mask must hold only true and false; to weight heads, scale their vectors")
+    return mask.to("cpu", torch.bool, copy=True)

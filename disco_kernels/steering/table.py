@@ -1,0 +1,114 @@
+"""The offset table that kernels read: strength x mask x vector, with one slot for each batch row."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from .spaces import SPACES, Geometry, check_space
+from .steering import Steering
+
+Strength = float | Sequence[float] | Tensor
+
+
+class Offsets:
+    """Steerings and their strengths, checked against a model. One of either serves every row."""
+
+    def __init__(
+        self, steerings: Sequence[Steering | None], strengths: Mapping[str, Strength], geometry: Geometry
+    ) -> None:
+        self.steerings = list(steerings)
+        self.geometry = geometry
+        self._distinct = list(dict.fromkeys(steering for steering in steerings if steering is not None))
+        self.spaces = [space for space in SPACES if any(space in each.vectors for each in self._distinct)]
+        self.strengths = {space: self._as_strengths(space, value) for space, value in strengths.items()}
+        counts = {"steerings": len(self.steerings)}
+        counts |= {f"{space} strengths": value.numel() for space, value in self.strengths.items()}
+        self.rows = max(counts.values())
+        if any(count not in (1, self.rows) for count in counts.values()):
+            given = ", ".join(f"{count} {name}" for name, count in counts.items() if count != 1)
+            raise ValueError(f"per-row lists must have one length, but there are {given}")
+        sources = [*self.strengths.values(), *(v for each in self._distinct for v in each.vectors.values())]
+        self.learned = any(tensor.requires_grad for tensor in sources)
+
+    def _as_strengths(self, space: str, value: Strength) -> Tensor:
+        check_space(space)
+        try:
+            learned = isinstance(value, Tensor) and value.requires_grad
+            strengths = value if learned else torch.as_tensor(value, dtype=torch.float32, device="cpu").clone()
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"the {space!r} strength must be a number or one number a row, not {value!r}") from error
+        assert isinstance(strengths, Tensor)
+        if strengths.ndim > 1 or strengths.numel() == 0:
+            raise ValueError(f"the {space!r} strength must be a number or one number a row, not {value!r}")
+        if not strengths.isfinite().all():
+            raise ValueError(f"the {space!r} strength is not finite (NaN or infinity): {value!r}")
+        if self._distinct and space not in self.spaces and strengths.any():
+            raise ValueError(f"a {space!r} strength is set, but the steering has only {', '.join(self.spaces)} vectors")
+        return strengths
+
+    def fold(self, space: str, device: torch.device) -> Tensor:
+        """One space's offsets, float32 ``[layers, rows, heads, width]``."""
+        zero = torch.zeros(self.geometry.shape(space), device=device)
+        masked: dict[Steering | None, Tensor] = {}
+        for steering in self._distinct:
+            if space in steering.vectors:
+                vectors = steering.vectors[space].to(device, torch.float32)
+                mask = steering.masks.get(space)
+                masked[steering] = vectors if mask is None else vectors * mask.to(device)[..., None]
+        stacked = torch.stack([masked.get(steering, zero) for steering in self.steerings], dim=1)
+        strengths = self.strengths.get(space, torch.zeros(())).to(device, torch.float32)
+        return stacked * strengths.expand(self.rows)[:, None, None]
+
+
+def stored_strengths(steerings: Sequence[Steering | None]) -> dict[str, Strength]:
+    """The strengths that each row's steering carries."""
+    if any(steering is not None and not steering.strengths for steering in steerings):
+        raise ValueError("no strength was named and the steering stores none: pass one, such as q=3.0 or v=0.5")
+    rows = [steering.strengths if steering else {} for steering in steerings]
+    return {space: [row.get(space, 0.0) for row in rows] for space in SPACES if any(space in row for row in rows)}
+
+
+class OffsetTable:
+    """Folded offsets in buffers that are rewritten in place, so that compiled and captured code sees each change."""
+
+    def __init__(self, offsets: Offsets, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self._dtype = dtype
+        self.buffers: dict[str, Tensor] = {}  # [layers, capacity, heads, width]
+        self.capacity = 0
+        with torch.inference_mode(False):
+            self.row_count = torch.zeros((), dtype=torch.int32, device=device)
+        self.write(offsets)
+
+    def write(self, offsets: Offsets) -> None:
+        """Replaces the contents, or raises and leaves them as they were."""
+        with torch.inference_mode(False), torch.no_grad():
+            folded = {space: offsets.fold(space, self.device) for space in offsets.spaces}
+            peaks = {space: float(table.abs().max()) for space, table in folded.items()}
+            for space, peak in peaks.items():
+                if not peak <= torch.finfo(self._dtype).max:
+                    raise ValueError(f"the {space!r} offsets reach {peak:.3g}, which is not finite in {self._dtype}")
+            if offsets.rows > self.capacity:
+                self._allocate(folded, offsets.rows)
+            for space, table in folded.items():
+                self.buffers[space][:, : offsets.rows] = table
+            self.row_count.fill_(offsets.rows)
+        self.offsets = offsets
+        self.nonzero_spaces = [space for space, peak in peaks.items() if peak > 0]
+        self.fingerprint = b"".join(space.encode() + _fingerprint(folded[space]) for space in self.nonzero_spaces)
+
+    def _allocate(self, folded: Mapping[str, Tensor], rows: int) -> None:
+        # torch.compile specialises on a size of 1, and would then recompile when the table grows.
+        capacity = max(rows, 2)
+        self.buffers = {space: t.new_zeros(t.shape[0], capacity, *t.shape[2:]) for space, t in folded.items()}
+        for buffer in self.buffers.values():
+            torch._dynamo.maybe_mark_dynamic(buffer, 1)
+        self.capacity = capacity
+
+
+def _fingerprint(table: Tensor) -> bytes:
+    """A few bytes that tell tables apart, without bringing a large one to the host."""
+    flat = table.flatten(2)
+    probe = torch.arange(1, flat.shape[2] + 1, device=table.device, dtype=torch.float32).sin()
+    return bytes((flat * probe).sum(-1).cpu().numpy().data)

@@ -1,0 +1,137 @@
+"""Small models, and the truth that tests compare with: unpatched eager attention with plain hooks."""
+
+import contextlib
+import importlib.util
+import string
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, PreTrainedTokenizerFast
+
+import disco_kernels as dk
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+FAMILIES = ["llama", "gemma2"]
+VOCABULARY = 97
+WINDOW = 4
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
+TRITON = pytest.param("triton", marks=needs_triton)
+BACKENDS = [
+    "torch",
+    TRITON,
+    pytest.param("cublas", marks=needs_triton),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+    pytest.param("auto", marks=pytest.mark.gpu),
+]
+
+
+def tiny_model(family="llama", attention="eager", **changes):
+    """Weights are large enough that attention is sharp and Gemma's caps bite."""
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 48,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "initializer_range": 0.15,
+        "max_position_embeddings": 512,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": None,
+    }
+    if family == "gemma2":
+        sizes |= {
+            "sliding_window": WINDOW,
+            "query_pre_attn_scalar": 20,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 8.0,
+            "tie_word_embeddings": False,
+        }
+    config = {"llama": LlamaConfig, "gemma2": Gemma2Config}[family](**sizes | changes)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias") or "norm" in name:
+                parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval().to(DEVICE)
+
+
+def random_steering(model, seed=0, spaces="qv"):
+    config, generator = model.config, torch.Generator().manual_seed(seed)
+    heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
+    shapes = {space: (config.num_hidden_layers, heads[space], config.head_dim) for space in spaces}
+    vectors = {space: torch.randn(shape, generator=generator) for space, shape in shapes.items()}
+    masks = {space: torch.rand(shape[:2], generator=generator) < 0.7 for space, shape in shapes.items()}
+    for mask in masks.values():
+        mask[0, 0] = True
+    return dk.Steering(vectors, masks=masks)
+
+
+@contextlib.contextmanager
+def hooked(model, steering, where=1.0, **strengths):
+    """Adds the offsets to the projections' outputs. ``where`` broadcasts over ``[batch, tokens, 1]``."""
+
+    def adding(space, index):
+        def hook(module, inputs, output):
+            vector = (steering.vectors[space][index] * steering.masks[space][index, :, None]).flatten()
+            strength = torch.as_tensor(strengths[space]).reshape(-1, 1, 1)
+            strength = strength.repeat_interleave(len(output) // len(strength), dim=0)
+            return output + (strength * vector).to(output) * (where() if callable(where) else where)
+
+        return hook
+
+    with contextlib.ExitStack() as stack:
+        for index, layer in enumerate(model.get_decoder().layers):
+            for space in strengths:
+                stack.enter_context(
+                    getattr(layer.self_attn, f"{space}_proj").register_forward_hook(adding(space, index))
+                )
+        yield
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def padded(lengths, side="left", seed=0):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(DEVICE)
+    mask = mask.flip(1) if side == "left" else mask
+    return {"input_ids": tokens(*mask.shape, seed=seed) * mask, "attention_mask": mask}
+
+
+def assert_same(actual, expected):
+    """Equal up to float32 rounding through a few layers."""
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def assert_as_accurate(actual, plain, truth, factor=2):
+    """The error is at most ``factor`` times plain PyTorch's in the same dtype, or is float32 rounding."""
+    assert actual.shape == truth.shape
+    if truth.numel():
+        error, plain_error = ((t.double() - truth).abs().max().item() for t in (actual, plain))
+        assert error <= max(factor * plain_error, 2e-6 * truth.abs().max().item())
+
+
+LLAMA_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def tiny_tokenizer(template=LLAMA_TEMPLATE, adds_bos=True):
+    """One token a character, with the EOS as the padding token."""
+    special = ["<eos>", "<bos>", "<turn>", "<end>", "<unk>"]
+    symbols = special + list("\n " + string.ascii_letters + string.digits + ".,?!'():")
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, [], unk_token="<unk>"))
+    core.add_special_tokens(special)
+    core.decoder = decoders.Fuse()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    names = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<eos>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
