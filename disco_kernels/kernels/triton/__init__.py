@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Imported only once Triton is known to be there."""

@@ -1,0 +1,55 @@
+"""Launching, and the arithmetic that needs care in Triton's interpreter."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
+    # Triton launches on the current device, wherever the tensors are.
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*args, **options)
+    else:
+        kernel[grid](*args, **options)
+
+
+@functools.cache
+def placeholder(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A typed pointer that is never read. Unlike None, it selects the same compiled kernel as a real tensor."""
+    return torch.empty(0, device=device, dtype=dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it multiplies bfloat16 as raw integers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    if a.dtype == tl.float32:  # the default would drop to TF32
+        return tl.dot(a, b, total, input_precision="ieee")
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to the nearest value of ``dtype``."""
+    if INTERPRETED:
+        if dtype == tl.bfloat16:  # it would truncate
+            bits = x.to(tl.uint32, bitcast=True)
+            x = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def halves(tile: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Deals a tile's columns into two tiles, ``RUN`` columns at a time."""
+    ROWS: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1] // 2
+    first, second = tl.split(tl.permute(tl.reshape(tile, (ROWS, WIDTH // RUN, 2, RUN)), (0, 1, 3, 2)))
+    return tl.reshape(first, (ROWS, WIDTH)), tl.reshape(second, (ROWS, WIDTH))

@@ -1,0 +1,61 @@
+"""Which backends can run where, and why not."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+
+import torch
+
+from ..kernels.cards import card_of
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class BackendUnavailable(RuntimeError):
+    """A backend that was asked for by name cannot run here."""
+
+
+def check_name(backend: str, known: Sequence[str]) -> None:
+    if backend not in known:
+        raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(known)}")
+
+
+def require(backend: str, device: torch.device, dtype: torch.dtype) -> None:
+    if reason := obstacle(backend, device, dtype):
+        raise BackendUnavailable(f"the {backend!r} backend cannot run: {reason}")
+
+
+@functools.cache
+def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a backend cannot run on such tensors, or None if it can."""
+    if backend in ("auto", "torch"):
+        return None
+    if dtype not in KERNEL_DTYPES:
+        return f"it takes bfloat16, float16 and float32, not {dtype}"
+    if device.type == "cuda":
+        if torch.version.hip:
+            return "it needs an NVIDIA GPU"
+        if (capability := card_of(device).capability) < 80:
+            return f"it needs an Ampere or newer GPU (sm_80), and this is sm_{capability}"
+    return _cuda_obstacle(device) if backend == "cuda" else _triton_obstacle(device)
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        common = importlib.import_module("disco_kernels.kernels.triton.common")
+    except ImportError as error:
+        return f"Triton could not be imported ({error})"
+    if device.type == "cuda" or (device.type == "cpu" and common.INTERPRETED.value):
+        return None
+    return f"the tensors are on {device}, and Triton needs a CUDA GPU, or TRITON_INTERPRET=1 for CPU tensors"
+
+
+def _cuda_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"the tensors are on {device}, not on a CUDA GPU"
+    try:
+        importlib.import_module("disco_kernels.kernels.cuda.nvrtc")
+        status, *_ = importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        return f"cuda.core or NVRTC could not be loaded ({error})"
+    return f"NVRTC answered {status!r}" if status else None

@@ -1,0 +1,107 @@
+"""Checks and times every backend on the machine at hand."""
+
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..steering import Geometry
+from ..timing import Race
+from . import qkv_routes
+from .backends import obstacle
+from .qkv import qkv_steer
+
+SHAPES = {
+    "llama-8b": Geometry(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128),
+    "gemma-9b": Geometry(layers=42, hidden=3584, heads=16, kv_heads=8, head_dim=256),
+}
+_CPU_SHAPES = {"smollm": Geometry(layers=30, hidden=576, heads=9, kv_heads=3, head_dim=64)}
+_CALLS = 8  # sets of inputs in one timed run, so that launching a graph is a small share of it
+
+
+class Result(NamedTuple):
+    op: str
+    shape: str
+    tokens: int
+    backend: str
+    error: float | None = None
+    allowed: float | None = None
+    seconds: float | None = None
+    overhead: float | None = None
+    failure: str | None = None
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} {platform.machine()}"
+    installed = importlib.metadata.packages_distributions()
+    packages = [package for package in ("torch", "triton", "transformers") if package in installed]
+    return {"device": name} | {package: importlib.metadata.version(installed[package][0]) for package in packages}
+
+
+def unavailable(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    return {name: reason for name in qkv_routes.BACKENDS if (reason := obstacle(name, device, dtype))}
+
+
+def qkv_inputs(shape: Geometry, tokens: int, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Random keyword arguments for ``qkv_steer``."""
+    normal = functools.partial(torch.randn, device=device, dtype=dtype)
+    angles = 6.28 * torch.rand(1, tokens, shape.head_dim // 2, device=device).repeat(1, 1, 2)
+    inputs = {"x": normal(1, tokens, shape.hidden), "cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+    for space in "qkv":
+        _, heads, width = shape.shape(space)
+        inputs[f"{space}_weight"] = normal(heads * width, shape.hidden).mul_(shape.hidden**-0.5)
+        if space != "k":
+            inputs[f"{space}_offset"] = normal(heads, width, dtype=torch.float32)
+    return {**inputs, "head_dim": shape.head_dim}
+
+
+def run(device: torch.device, dtype: torch.dtype, token_counts: Sequence[int] | None = None) -> Iterator[Result]:
+    on_gpu = device.type == "cuda"
+    for name, shape in (SHAPES if on_gpu else _CPU_SHAPES).items():
+        for tokens in token_counts or ((1, 16, 256, 2048) if on_gpu else (1, 16)):
+            sets = [qkv_inputs(shape, tokens, device, dtype) for _ in range(_CALLS)]
+            yield from _compare(Result("qkv", name, tokens, ""), qkv_steer, sets, qkv_routes.BACKENDS, 2, device, dtype)
+
+
+def _compare(
+    label: Result,
+    op: Callable[..., Any],
+    sets: list[dict[str, Any]],
+    backends: Sequence[str],
+    factor: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Iterator[Result]:
+    """A backend passes if its error is at most ``factor`` times plain PyTorch's, or is float32 rounding."""
+
+    def outputs(inputs: dict[str, Any], backend: str) -> Tensor:
+        result = op(**inputs, backend=backend)
+        return torch.cat([t.flatten() for t in result]) if isinstance(result, tuple) else result
+
+    def call_all(backend: str, **changes: None) -> None:
+        for inputs in sets:
+            op(**inputs | changes, backend=backend)
+
+    widened = {k: t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for k, t in sets[0].items()}
+    truth = outputs(widened, "torch")
+    allowed = max(factor * float((outputs(sets[0], "torch") - truth).abs().max()), 1e-5 * float(truth.abs().max()))
+    for backend in backends:
+        if obstacle(backend, device, dtype):
+            continue
+        result = label._replace(backend=backend, allowed=allowed)
+        try:
+            error = float((outputs(sets[0], backend) - truth).abs().nan_to_num(torch.inf).max())
+            result = result._replace(error=error, failure=None if error <= allowed else "its error is too large")
+            if device.type == "cuda" or backend in ("auto", "torch"):  # the interpreter's time means nothing
+                steered = functools.partial(call_all, backend)
+                plain = functools.partial(steered, q_offset=None, v_offset=None)
+                times = Race({"steered": steered, "plain": plain}, device).run(rounds=25)
+                seconds = times["steered"].seconds
+                result = result._replace(seconds=seconds / len(sets), overhead=seconds / times["plain"].seconds - 1)
+        except Exception as error:  # a broken backend is a finding, and the others still run
+            result = result._replace(failure=f"{type(error).__name__}: {error}")
+        yield result
