@@ -1,0 +1,62 @@
+"""The models that are timed, and the usual way to steer them: forward hooks."""
+
+import copy
+import functools
+
+import torch
+from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig
+
+import disco_kernels as dk
+from disco_kernels.ops.selfcheck import SHAPES
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = list(SHAPES) if DEVICE.type == "cuda" else ["smollm"]
+
+
+@functools.lru_cache(maxsize=1)
+def load(name):
+    """SmolLM2, or random weights in a real shape. Gemma's attention is eager, since SDPA has no softcap."""
+    if name == "smollm":
+        return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=DTYPE).to(DEVICE).eval()
+    shape = SHAPES[name]
+    family, vocabulary, attention = (
+        (LlamaConfig, 128_256, "sdpa") if "llama" in name else (Gemma2Config, 256_000, "eager")
+    )
+    config = family(
+        hidden_size=shape.hidden, num_hidden_layers=shape.layers, num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads, head_dim=shape.head_dim, intermediate_size=14_336, vocab_size=vocabulary,
+        max_position_embeddings=131_072,
+    )  # fmt: skip
+    with DEVICE:
+        return AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation=attention).eval()
+
+
+def twin(model):
+    """Other modules on the same weights, so that contenders differ in nothing else."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def random_steering(model):
+    config = model.config
+    heads = {"q": config.num_attention_heads, "v": config.num_key_value_heads}
+    return dk.Steering({s: 0.1 * torch.randn(config.num_hidden_layers, n, config.head_dim) for s, n in heads.items()})
+
+
+def with_hooks(model, steering, strength=None):
+    """A twin with hooks. ``strength`` is a list whose one entry, ``[rows, 1, 1]``, can be swapped between calls."""
+    model = twin(model)
+    for index, layer in enumerate(model.model.layers):
+        for space, vectors in steering.vectors.items():
+            offset = vectors[index].flatten().to(DEVICE, DTYPE)
+            getattr(layer.self_attn, f"{space}_proj").register_forward_hook(
+                (lambda _, __, y, o=offset: y + o)
+                if strength is None
+                else (lambda _, __, y, o=offset: torch.addcmul(y, strength[0], o))
+            )
+    return model
+
+
+def prompts(batch, tokens):
+    return torch.randint(10, 1000, (batch, tokens), device=DEVICE)

@@ -1,0 +1,69 @@
+"""Projection, steering and RoPE, against hooks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+import disco_kernels as dk
+from benchmarks.peers import DEVICE, DTYPE
+from disco_kernels.kernels.cards import card_of
+from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
+from disco_kernels.ops.selfcheck import SHAPES, qkv_inputs
+
+pytestmark = pytest.mark.gpu
+LAYERS = 8
+
+
+def hooks(x, q_weight, k_weight, v_weight, q_offset, v_offset, cos, sin, head_dim):
+    def heads(y):
+        return y.view(*x.shape[:2], -1, head_dim).transpose(1, 2)
+
+    q, k = apply_rotary_pos_emb(heads(F.linear(x, q_weight) + q_offset), heads(F.linear(x, k_weight)), cos, sin)
+    return q, k, heads(F.linear(x, v_weight) + v_offset)
+
+
+def over(layers, function, **changes):
+    return lambda: [function(**inputs | changes) for inputs in layers]
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 4, 16, 64, 128, 256, 512, 2048, 8192])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_qkv(race, shape, tokens):
+    layers = [qkv_inputs(SHAPES[shape], tokens, DEVICE, DTYPE) for _ in range(LAYERS)]
+    flat = [each | {name: each[name].flatten().to(DTYPE) for name in ("q_offset", "v_offset")} for each in layers]
+    packed = [{"input": each["x"], "weight": torch.cat([each[f"{p}_weight"] for p in "qkv"])} for each in layers]
+    slots = torch.zeros(1, tokens, dtype=torch.int32, device=DEVICE)
+    contenders = {
+        "auto": over(layers, dk.ops.qkv_steer),
+        "auto, unsteered": over(layers, dk.ops.qkv_steer, q_offset=None, v_offset=None),
+        "auto, a slot a token": over(layers, dk.ops.qkv_steer, slots=slots),
+        "hooks": over(flat, hooks),
+        "compiled hooks": over(flat, torch.compile(hooks, dynamic=False)),
+        "one bare product": over(packed, F.linear),
+    }
+    for backend in ["triton", "cublas"] + ["cuda"] * (tokens <= 16):
+        contenders[backend] = over(layers, dk.ops.qkv_steer, backend=backend)
+    race(
+        contenders,
+        calls=LAYERS,
+        note=lambda seconds: f"{packed[0]['weight'].nbytes / seconds / 1e12:.2f} TB/s of weights",
+    )
+
+
+@pytest.mark.parametrize("tokens", [16, 64, 128, 256, 512, 2048])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_tiles(race, shape, tokens):
+    """Every tile of this card at every size: the figures from which to revise the tables."""
+    from disco_kernels.kernels.triton import qkv
+
+    head_dim, calls = SHAPES[shape].head_dim, []
+    for _ in range(LAYERS):
+        inputs = qkv_inputs(SHAPES[shape], tokens, DEVICE, DTYPE)
+        weights = tuple(inputs[f"{part}_weight"] for part in "qkv")
+        offsets = inputs["q_offset"][None], None, inputs["v_offset"][None]
+        epilogue = Epilogue(head_dim, inputs["cos"][..., : head_dim // 2], inputs["sin"][..., : head_dim // 2], offsets)
+        out = Outputs.empty(inputs["x"], [len(weight) for weight in weights], head_dim)
+        calls.append({"x": inputs["x"], "weights": weights, "biases": NONE, "epilogue": epilogue, "out": out})
+    tiles = [t for _, t in qkv.tiles_for(card_of(DEVICE), DTYPE) if t.load != "tma" or t.columns % head_dim == 0]
+    race({" ".join(map(str, tile)): over(calls, qkv.qkv_steer, tile=tile) for tile in tiles}, calls=LAYERS)

@@ -1,0 +1,45 @@
+"""Options and set-up that several commands have in common."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+    from rich.console import Console
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cuda:1 or cpu (default: the GPU, if there is one)")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float16", "float32"], help="(default: bfloat16 on a GPU, else float32)"
+    )
+
+
+def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    import torch
+
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} CUDA GPUs")
+    device = torch.empty(0, device=device).device  # with its index
+    return device, getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+
+
+def load_model(options: argparse.Namespace) -> tuple[Any, Any]:
+    device, dtype = device_and_dtype(options)
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging
+
+    if not console().is_terminal:
+        logging.disable_progress_bar()
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, use_safetensors=True)
+    return model.to(device), AutoTokenizer.from_pretrained(options.model)
+
+
+def console() -> Console:
+    """Prints a model's or a user's text as it is, never as markup."""
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False)

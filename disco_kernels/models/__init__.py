@@ -1,0 +1,6 @@
+"""Attention modules, patching and steering: the only code that knows a model's insides."""
+
+from .patching import patch, unpatch
+from .steer import Live, steer
+
+__all__ = ["Live", "patch", "steer", "unpatch"]

@@ -1,0 +1,168 @@
+"""The attention module that every family is patched with."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ..kernels.attention import Layout, Scoring
+from ..kernels.qkv import Epilogue, Triple
+from ..kernels.reference import attention as reference
+from ..ops import attention_routes, qkv_routes
+from ..ops.backends import BackendUnavailable
+from . import forward_pass
+from .families import CACHE_ARGUMENT, FAMILIES, Family
+from .state import PatchState
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's ``forward`` and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+    )
+
+
+def is_plain_linear(module: nn.Module, x: Tensor) -> bool:
+    """Whether a kernel may read the module's weights in place of calling it. Adapters and quantised layers are not."""
+    if type(module) is not nn.Linear or not is_unhooked(module):
+        return False
+    weight, bias = module.weight, module.bias
+    alike = weight.dtype == x.dtype and weight.device == x.device and (bias is None or bias.dtype == x.dtype)
+    return type(weight) is nn.Parameter and alike and weight.shape[1] == x.shape[-1]
+
+
+class SteeredAttention(nn.Module):
+    """Mixed in ahead of a family's own attention class, whose parameters and settings it uses."""
+
+    family: Family
+    disco_state: PatchState
+    config: Any
+    layer_idx: int
+    head_dim: int
+    scaling: float
+    attention_dropout: float
+    q_proj: nn.Linear
+    k_proj: nn.Linear
+    v_proj: nn.Linear
+    o_proj: nn.Linear
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Any = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        cache = kwargs.pop(CACHE_ARGUMENT, past_key_values)
+        batch, tokens, _ = hidden_states.shape
+        device, layer = hidden_states.device, self.layer_idx
+        current = kwargs.pop(forward_pass.KEYWORD, None)
+        if current is not None:
+            keys = None if current.keys is None else current.keys[layer]
+        else:
+            current, keys = self._stand_alone(hidden_states, attention_mask, cache, kwargs)
+
+        q, k, v = self.project(hidden_states, current.epilogue(layer, self.head_dim, *position_embeddings, device))
+        if cache is not None:
+            extra = {"kwargs": kwargs} if CACHE_ARGUMENT == "cache" else {}
+            k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), layer, **extra)
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+        out, weights = self._attend(q, k, v, keys, attention_mask, kwargs)
+        return self.o_proj(out.reshape(batch, tokens, -1)), weights
+
+    def _stand_alone(
+        self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]
+    ) -> tuple[forward_pass.ForwardPass, forward_pass.Keys | None]:
+        """For a call that did not come through the decoder's hook."""
+        batch, tokens, _ = x.shape
+        positions, layer = kwargs.get("position_ids"), self.layer_idx
+        current = forward_pass.steering_for(self.disco_state, batch, tokens, x.device, None, positions, cache, layer)
+        if mask is not None or kwargs.get("is_causal") is False or not forward_pass.replaces_attention(self.config):
+            return current, None
+        return current, forward_pass.keys_of_layer(cache, layer, tokens, None, x.device)
+
+    def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
+        """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
+        backend = self.disco_state.backend
+        q, k, v = self.q_proj, self.k_proj, self.v_proj
+        if backend != "torch" and (backend != "auto" or x.is_cuda):
+            plain = is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x)
+            if plain and not torch.is_autocast_enabled(x.device.type):
+                weights, biases = (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias)
+                return qkv_routes.qkv_steer(x, weights, biases, epilogue, backend)
+            if backend == "cuda":
+                raise BackendUnavailable(
+                    "the 'cuda' backend cannot run: it reads the weights of plain nn.Linear projections, and these "
+                    "are wrapped, hooked or under autocast. Use backend='auto'"
+                )
+        return qkv_routes.steer_and_rotate((q(x), k(x), v(x)), epilogue, backend)
+
+    def scoring(self) -> Scoring:
+        family = self.family
+        softcap = getattr(self, family.softcap) if family.softcap else None
+        window = getattr(self, family.window) if family.window else None
+        return Scoring(self.scaling, softcap or 0.0, window - 1 if window else -1, 0)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, keys: forward_pass.Keys | None, mask: Any, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        scoring = self.scoring()
+        dropout = self.attention_dropout if self.training else 0.0
+        needs_matrix = dropout > 0 or kwargs.get("output_attentions", self.config.output_attentions)
+        cache_length = k.shape[1]
+        if k.dtype != q.dtype:
+            k, v = k.to(q.dtype), v.to(q.dtype)
+        if keys is not None:
+            layout = Layout(*(None if tensor is None else tensor.to(q.device) for tensor in keys.layout))
+            if keys.keep is not None:
+                k, v = k[:, : keys.keep], v[:, : keys.keep]
+            if not needs_matrix:
+                return attention_routes.attend(q, k, v, scoring, layout), None
+            mask = reference.visible(scoring, layout, q.shape[1], k.shape[1], q.device)
+        elif not forward_pass.replaces_attention(self.config) or not _is_dense(mask, self.config):
+            return self._attend_as_configured(q, k, v, mask, scoring, dropout, kwargs)
+        elif not needs_matrix:
+            return reference.attend_masked(q, k, v, scoring, mask), None
+        matrix = F.dropout(reference.weights(q, k, scoring, mask), dropout)
+        return reference.weigh(matrix, v), F.pad(matrix.to(q.dtype), (0, cache_length - k.shape[1]))
+
+    def _attend_as_configured(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Any, scoring: Scoring, dropout: float, kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, self.family.eager)
+        if self.family.softcap:
+            kwargs["softcap"] = scoring.softcap or None
+        if self.family.window:
+            kwargs["sliding_window"] = getattr(self, self.family.window)
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        out, weights = function(self, q, k, v, mask, dropout=dropout, scaling=scoring.scale, **kwargs)
+        return out, weights
+
+
+def _is_dense(mask: Any, config: Any) -> bool:
+    """Whether the mask alone says which keys are seen."""
+    if mask is None:
+        return "flash" not in (config._attn_implementation or "")
+    return isinstance(mask, Tensor) and mask.ndim == 4
+
+
+# Subclasses of the originals, because Transformers finds attention modules with isinstance.
+STEERED_CLASSES = {
+    family.attention: type(
+        f"Steered{family.attention.__name__}",
+        (SteeredAttention, family.attention),
+        {"family": family, "__module__": __name__},
+    )
+    for family in FAMILIES
+}
+globals().update({cls.__name__: cls for cls in STEERED_CLASSES.values()})  # so that they can be pickled

@@ -1,0 +1,158 @@
+"""One open ``steer`` block: its offsets, the rows and tokens they apply to, and the caches it may continue."""
+
+import hashlib
+import operator
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..steering.table import Offsets, OffsetTable
+from .state import ensure, is_recording
+
+Start = int | Sequence[int] | Tensor
+_NEVER = 2**62
+
+_STALE_CACHE = (
+    "this KV cache was filled under another steering, or none, and continuing it would all but erase the steering. "
+    "Fill the cache inside this steer block or, if it is unsteered on purpose, pass start= its length or more"
+)
+
+
+class Origin:
+    """What a block leaves with the caches it fills. Values are tensors, so compiled code does not depend on them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.open = False
+        self.digest = self.steered_from = torch.tensor(_NEVER, device=device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
+        return self  # a copy of a cache came from the same block
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"open": False}
+
+
+class Stamp(NamedTuple):
+    """A cache's ``disco_stamp``: who last wrote to it, with which offsets, and how long it then was."""
+
+    origin: Origin
+    digest: Tensor
+    length: int | Tensor
+
+
+class Block:
+    def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
+        self.thread = threading.get_ident()
+        self.captured = False
+        self._starts = _as_starts(start)
+        with torch.inference_mode(False):
+            self.start = torch.tensor(self._starts, device=device) if any(self._starts) else None
+            self.origin = Origin(device)
+        self._check_rows(offsets)
+        self.table = OffsetTable(offsets, device, dtype)
+        self._describe()
+
+    def write(self, offsets: Offsets) -> None:
+        self._check_rows(offsets)
+        if self.captured and offsets.rows > self.table.capacity:
+            raise ValueError(
+                f"a CUDA graph has captured this block's table of {self.table.capacity} rows, which cannot grow to "
+                f"{offsets.rows}: enter the block with one strength a row"
+            )
+        self.table.write(offsets)
+        self._describe()
+
+    def _check_rows(self, offsets: Offsets) -> None:
+        if len(self._starts) > 1 and offsets.rows not in (1, len(self._starts)):
+            raise ValueError(f"there are {len(self._starts)} starts, but the steering has {offsets.rows} rows")
+
+    def _describe(self) -> None:
+        self.rows = max(self.table.offsets.rows, len(self._starts))
+        self.learned = self.table.offsets.learned
+        digest = hashlib.sha256(self.table.fingerprint + str(self._starts).encode()).digest()
+        with torch.inference_mode(False):
+            self.origin.digest = torch.tensor(int.from_bytes(digest[:7]), device=self.table.device)
+            steers = self.learned or bool(self.table.nonzero_spaces)
+            self._steers = torch.tensor(steers, device=self.table.device)
+            if steers:
+                self.origin.steered_from = torch.tensor(min(self._starts), device=self.table.device)
+
+    def check_batch(self, batch: int, repeats: bool) -> None:
+        """With ``repeats``, each row may have become several neighbouring rows."""
+        if self.rows > 1 and (batch % self.rows if repeats else batch != self.rows):
+            raise ValueError(f"the steering has {self.rows} rows, one for each prompt, but the batch has {batch}")
+
+    def select(
+        self, batch: int, token_numbers: Tensor | None, repeats: bool, device: torch.device
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        """The tables and slots for one forward pass. ``token_numbers`` is needed if there is a ``start``."""
+        table, recording = self.table, is_recording(device)
+        if torch.compiler.is_compiling():
+            ensure(
+                (table.row_count == 1) | (batch % table.row_count == 0 if repeats else table.row_count == batch),
+                "the steering has one row for each prompt, but the batch has another number of rows",
+            )
+        else:
+            self.check_batch(batch, repeats)
+            self.captured |= recording
+        if self.learned:
+            tables = {space: table.offsets.fold(space, table.device) for space in table.buffers}
+        elif recording:  # a space that is zero now may be set later
+            tables = dict(table.buffers)
+        else:
+            tables = {space: table.buffers[space] for space in table.nonzero_spaces}
+        if torch.is_grad_enabled() and not self.learned:  # the backward pass may come after the next write
+            tables = {space: buffer.clone() for space, buffer in tables.items()}
+        if not recording and self.rows == 1 and self.start is None:
+            return tables, None
+        slots = (torch.arange(batch, device=device) * table.row_count.to(device) // batch).unsqueeze(1)
+        if self.start is not None:
+            assert token_numbers is not None
+            slots = torch.where(token_numbers >= self.starts_for(batch, device).unsqueeze(1), slots, -1)
+        return tables, slots.int()
+
+    def starts_for(self, batch: int, device: torch.device) -> Tensor:
+        if self.start is None:
+            return torch.zeros(batch, dtype=torch.int64, device=device)
+        return self.start.to(device)[torch.arange(batch, device=device) * len(self.start) // batch]
+
+    def check_cache(self, cache: Any, real_tokens: Tensor | None, batch: int) -> None:
+        """Refuses a cache whose tokens were not steered as this block would have steered them.
+
+        ``real_tokens`` is the batch's padding mask, if it has one.
+        """
+        stamp: Stamp | None = getattr(cache, "disco_stamp", None)
+        if stamp is not None and stamp.origin.open:
+            return
+        length = cache.get_seq_length()
+        if not isinstance(length, Tensor) and length == 0:
+            return
+        device = self.table.device
+        length = torch.as_tensor(length, device=device)
+        held = length
+        if real_tokens is not None:
+            held = (real_tokens.to(device) & (torch.arange(real_tokens.shape[1], device=device) < length)).sum(1)
+        fits = (held <= self.starts_for(batch, device)).all() | ~self._steers
+        if stamp is not None:
+            fits = fits & (held <= stamp.origin.steered_from.to(device)).all()
+            untouched = length <= torch.as_tensor(stamp.length, device=device)
+            fits = fits | (untouched & (stamp.digest.to(device) == self.origin.digest))
+        ensure(fits, _STALE_CACHE)
+
+    def stamp(self, cache: Any) -> None:
+        length = cache.get_seq_length()
+        cache.disco_stamp = Stamp(self.origin, self.origin.digest, length + 0)  # a static cache counts in place
+
+
+def _as_starts(start: Start) -> list[int]:
+    values = start.tolist() if hasattr(start, "tolist") else start
+    try:
+        starts = [operator.index(value) for value in (values if isinstance(values, Sequence) else [values])]
+    except TypeError as error:
+        raise TypeError(f"start must be a whole number or one for each row, not {start!r}") from error
+    if not starts or min(starts) < 0 or max(starts) >= _NEVER:
+        raise ValueError(f"start counts a row's tokens from 0, without its padding; it cannot be {start!r}")
+    return starts

@@ -1,0 +1,68 @@
+"""The supported model families, and how to find one inside whatever the user holds."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers.models.gemma2 import modeling_gemma2 as gemma2
+from transformers.models.llama import modeling_llama as llama
+
+from ..steering import Geometry
+
+# Transformers renamed this argument within the supported range.
+CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(llama.LlamaAttention.forward).parameters else "past_key_values"
+
+
+@dataclass(frozen=True)
+class Family:
+    """Transformers' classes for a family, and the attributes in which its attention module keeps its settings."""
+
+    name: str
+    decoder: type
+    attention: type[nn.Module]
+    eager: Callable[..., Any]
+    softcap: str | None = None
+    window: str | None = None
+
+
+FAMILIES = (
+    Family("LLaMA", llama.LlamaModel, llama.LlamaAttention, llama.eager_attention_forward),
+    Family(
+        "Gemma 2",
+        gemma2.Gemma2Model,
+        gemma2.Gemma2Attention,
+        gemma2.eager_attention_forward,
+        softcap="attn_logit_softcapping",
+        window="sliding_window",
+    ),
+)
+
+
+def find_decoder(model: nn.Module) -> tuple[Any, Family]:
+    """The stack of decoder layers, under any head, adapter or ``torch.compile`` wrapper."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a Transformers model, not {type(model).__name__}")
+    found = [
+        (module, family) for module in model.modules() for family in FAMILIES if isinstance(module, family.decoder)
+    ]
+    if not found:
+        supported = ", ".join(family.name for family in FAMILIES)
+        raise ValueError(f"{type(model).__name__} is not supported; the supported model families are {supported}")
+    if len(found) > 1:
+        raise ValueError(f"{type(model).__name__} holds {len(found)} language models; pass the one to steer")
+    return found[0]
+
+
+def geometry_of(decoder: Any) -> Geometry:
+    config = decoder.config
+    head_dim = decoder.layers[0].self_attn.head_dim
+    return Geometry(
+        len(decoder.layers), config.hidden_size, config.num_attention_heads, config.num_key_value_heads, head_dim
+    )
+
+
+def cache_in(arguments: Mapping[str, Any]) -> Any:
+    cache = arguments.get(CACHE_ARGUMENT)
+    return arguments.get("past_key_values") if cache is None else cache

@@ -1,0 +1,182 @@
+"""Swaps one model's attention for ours, and back."""
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import GenerationMixin
+
+from ..ops import qkv_routes
+from ..ops.backends import check_name, require
+from . import forward_pass
+from .attention import STEERED_CLASSES
+from .families import Family, find_decoder, geometry_of
+from .state import PatchState
+
+Model = TypeVar("Model", bound=nn.Module)
+LOCK = threading.RLock()
+
+
+def patch(model: Model, backend: str = "auto") -> Model:
+    """Makes this model, and no other, run its attention through disco_kernels. Returns the model.
+
+    Parameters, state-dict keys and the configuration are untouched. Patching again only changes the backend.
+
+    Args:
+        model: A LLaMA or Gemma 2 model from Transformers, with any head or adapter.
+        backend: "auto" picks by shape and device. "cuda", "triton", "cublas" or "torch" runs, or raises the reason.
+    """
+    check_name(backend, qkv_routes.BACKENDS)
+    decoder, family = find_decoder(model)
+    require(backend, *home_of(decoder))
+    with LOCK:
+        state = _install(model, decoder, family)
+        state.backend, state.permanent = backend, True
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes ``patch``; a model that is not patched is left alone. Returns the model."""
+    decoder, family = find_decoder(model)
+    with LOCK:
+        if (state := getattr(decoder, "disco_state", None)) is not None:
+            if state.borrowers:
+                raise RuntimeError("the model cannot be unpatched inside a steer block, or while it is in use")
+            _remove(decoder, family)
+    return model
+
+
+@contextlib.contextmanager
+def borrowed(model: nn.Module) -> Iterator[PatchState]:
+    """Patches the model for a while, unless it is patched already."""
+    decoder, family = find_decoder(model)
+    with LOCK:
+        state = _install(model, decoder, family)
+        state.borrowers += 1
+    try:
+        yield state
+    finally:
+        with LOCK:
+            state.borrowers -= 1
+            if not state.borrowers and not state.permanent:
+                _remove(decoder, family)
+
+
+def home_of(decoder: Any) -> tuple[torch.device, torch.dtype]:
+    """Where the first layer runs, and in which dtype."""
+    norm = decoder.layers[0].input_layernorm
+    device = norm.weight.device
+    if device.type == "meta":  # offloaded by accelerate, or not loaded yet
+        device = torch.device(getattr(getattr(norm, "_hf_hook", None), "execution_device", "cpu"))
+    return device, norm.weight.dtype
+
+
+def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
+    state: PatchState | None = getattr(decoder, "disco_state", None)
+    if state is None:
+        for index, layer in enumerate(decoder.layers):
+            _check_replaceable(layer.self_attn, family, index)
+        state = decoder.disco_state = PatchState("auto", geometry_of(decoder))
+        for layer in decoder.layers:
+            layer.self_attn.disco_state = state
+            _change_class(layer.self_attn, STEERED_CLASSES[family.attention])
+        state.hooks = [
+            decoder.register_forward_pre_hook(forward_pass.before_decoder, with_kwargs=True),
+            decoder.register_forward_hook(forward_pass.after_decoder),
+        ]
+    for module in model.modules():
+        if isinstance(module, GenerationMixin) and not any(module is known for known, _ in state.generators):
+            _adapt_generation(module, state)
+    return state
+
+
+def _remove(decoder: Any, family: Family) -> None:
+    state = decoder.disco_state
+    for hook in state.hooks:
+        hook.remove()
+    for module, replaced in state.generators:
+        for name, previous in replaced.items():
+            ours = module.__dict__.get(name)
+            if getattr(ours, "func", ours) in (_generate, forward_pass.mask_for_generate):
+                del module.__dict__[name]
+                module.__dict__.update({} if previous is None else {name: previous})
+    for layer in decoder.layers:
+        _change_class(layer.self_attn, family.attention)
+        del layer.self_attn.disco_state
+    del decoder.disco_state
+
+
+def _check_replaceable(attention: Any, family: Family, index: int) -> None:
+    if type(attention) is not family.attention:
+        raise ValueError(
+            f"layer {index}'s attention is a {type(attention).__name__}, not Transformers' "
+            f"{family.attention.__name__}, and patching would drop whatever it does differently"
+        )
+    innermost = attention.__dict__.get("_old_forward", attention.forward)
+    if getattr(innermost, "__func__", None) is not family.attention.forward:
+        raise ValueError(
+            f"another library has replaced the forward of layer {index}'s attention, so ours would not run"
+        )
+
+
+def _change_class(module: Any, cls: Any) -> None:
+    # accelerate keeps the bound forward on the instance, where a change of class does not reach it.
+    for name in ("forward", "_old_forward"):
+        if getattr(module.__dict__.get(name), "__func__", None) is type(module).forward:
+            module.__dict__[name] = types.MethodType(cls.forward, module)
+    module.__class__ = cls
+
+
+def _adapt_generation(module: Any, state: PatchState) -> None:
+    replaced = {name: module.__dict__.get(name) for name in ("generate", "create_masks_for_generate")}
+    state.generators.append((module, replaced))
+    inner = replaced["generate"] or functools.partial(type(module).generate, module)
+    module.generate = functools.partial(_generate, inner, state)
+    module.generate.__doc__ = type(module).generate.__doc__
+    module.create_masks_for_generate = forward_pass.mask_for_generate
+
+
+def _generate(generate: Callable[..., Any], state: PatchState, /, *args: Any, **kwargs: Any) -> Any:
+    """Checks the number of prompts while it is still known: beams and return sequences then repeat each row."""
+    candidates = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    prompts = next((candidate for candidate in candidates if isinstance(candidate, torch.Tensor)), None)
+    if state.block is not None and prompts is not None:
+        state.block.check_batch(len(prompts), repeats=False)
+    with LOCK:
+        state.generating += 1
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        with LOCK:
+            state.generating -= 1
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def describe_backend(model: nn.Module) -> str:
+    """What a patched model's projections run on."""
+    decoder, _ = find_decoder(model)
+    if decoder.disco_state.backend != "auto":
+        return str(decoder.disco_state.backend)
+    attention = decoder.layers[0].self_attn
+    weights = attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight
+    row = weights[0][None, :1]
+    picks = {n: qkv_routes.choose(row.expand(1, n, -1), weights, attention.head_dim) for n in (1, 16, 2048)}
+    if len(set(picks.values())) == 1:
+        return f"{picks[1]} (chosen by auto)"
+    return "auto (by tokens: " + ", ".join(f"{name} for {tokens:,}" for tokens, name in picks.items()) + ")"

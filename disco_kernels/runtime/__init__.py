@@ -1,0 +1,1 @@
+"""Runs a model fast over many sequences."""

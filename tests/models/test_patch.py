@@ -1,0 +1,217 @@
+"""What Transformers' users do keeps working on a patched model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, GPT2Config, LlamaForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+import disco_kernels as dk
+from disco_kernels.ops.backends import BackendUnavailable
+from tests.support import BACKENDS, DEVICE, FAMILIES, assert_same, hooked, padded, random_steering, tiny_model, tokens
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+every_family = pytest.mark.parametrize("family", FAMILIES)
+fusing_backends = pytest.mark.parametrize("backend", BACKENDS[:2] + BACKENDS[4:])
+
+
+def snapshot(model):
+    return [
+        (type(module), set(vars(module)), len(module._forward_hooks), len(module._forward_pre_hooks))
+        for module in model.modules()
+    ], [(name, tensor.data_ptr()) for name, tensor in model.state_dict().items()]
+
+
+def assert_steers_like_hooks(model, call=lambda model: model(tokens(2, 7)).logits, backend="auto", truth_model=None):
+    truth_model = truth_model or model
+    steering = random_steering(truth_model)
+    with hooked(truth_model, steering, q=1.0, v=0.5):
+        truth = call(truth_model)
+    with dk.steer(dk.patch(model, backend), steering, q=1.0, v=0.5):
+        assert_same(call(model), truth)
+
+
+@every_family
+def test_patching_is_idempotent_and_undone_exactly(family):
+    model, ids = tiny_model(family), tokens(2, 7)
+    before, logits, config = snapshot(model), model(ids).logits, model.config.to_dict()
+    once = snapshot(dk.patch(model))
+    assert snapshot(dk.patch(model, "torch")) == once and once[1] == before[1] and model.config.to_dict() == config
+    assert snapshot(dk.unpatch(dk.unpatch(model))) == before
+    with dk.steer(model, random_steering(model), v=1.0), pytest.raises(RuntimeError, match="inside a steer block"):
+        dk.unpatch(model)
+    assert snapshot(model) == before and torch.equal(model(ids).logits, logits)
+
+
+def test_a_twin_that_shares_the_configuration_is_untouched():
+    model, inputs = tiny_model(), padded([5, 2])
+    twin = LlamaForCausalLM(model.config).eval().to(DEVICE)
+    before, logits = snapshot(twin), twin(**inputs).logits
+    with dk.steer(model, random_steering(model), v=1.0):
+        assert snapshot(twin) == before and torch.equal(twin(**inputs).logits, logits)
+
+
+def test_what_cannot_be_patched_is_refused_whole():
+    with pytest.raises(ValueError, match=r"GPT2LMHeadModel is not supported.*LLaMA, Gemma 2"):
+        dk.patch(AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=8, n_head=2)))
+    model = tiny_model().cpu()
+    model.model.layers[1].self_attn.forward = lambda **_: None
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="replaced the forward of layer 1"):
+        dk.patch(model)
+    with pytest.raises(BackendUnavailable, match="not on a CUDA GPU"):
+        dk.patch(model, "cuda")
+    with pytest.raises(ValueError, match="unknown backend"):
+        dk.patch(model, "quick")
+    assert snapshot(model) == before
+
+
+def test_gemma_is_capped_even_if_it_was_loaded_for_sdpa():
+    model = tiny_model("gemma2")
+    model.config._attn_implementation = "sdpa"
+    assert_steers_like_hooks(model, truth_model=tiny_model("gemma2"))
+
+
+@every_family
+@pytest.mark.parametrize("hooks_first", [False, True])
+def test_attentions_and_hidden_states(family, hooks_first):
+    inputs = padded([7, 4])
+
+    def call(model):
+        out, real = model(**inputs, output_attentions=True, output_hidden_states=True), inputs["attention_mask"].bool()
+        assert len(out.attentions) == 2
+        return [matrix.transpose(1, 2)[real] for matrix in out.attentions], [state[real] for state in out.hidden_states]
+
+    assert_steers_like_hooks(tiny_model(family), call, truth_model=None if hooks_first else tiny_model(family))
+
+
+@every_family
+@fusing_backends
+def test_a_users_own_4d_mask(family, backend):
+    seen = (torch.rand(2, 1, 7, 7) < 0.6) | torch.eye(7, dtype=torch.bool)
+    mask = torch.zeros(seen.shape).masked_fill(~seen, torch.finfo(torch.float32).min).to(DEVICE)
+    model = tiny_model(family)
+    assert_steers_like_hooks(model, lambda model: model(tokens(2, 7), attention_mask=mask).logits, backend)
+    assert_same(model(tokens(2, 7), attention_mask=seen.to(DEVICE)).logits, model(tokens(2, 7), mask).logits)
+
+
+@every_family
+@fusing_backends
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_sequences(family, backend, use_cache):
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5], [0, 0, 1, 2, 3, 4, 5, 0, 1]], device=DEVICE)
+    assert_steers_like_hooks(
+        tiny_model(family),
+        lambda model: model(tokens(2, 9), position_ids=positions, use_cache=use_cache).logits,
+        backend,
+    )
+
+
+@every_family
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.model(*padded([6, 6]).values(), return_dict=False)[0],
+        lambda model: model(inputs_embeds=model.model.embed_tokens(tokens(2, 6))).logits,
+        lambda model: model.model.forward(**padded([6, 3])).last_hidden_state[:, -3:],
+        lambda model: model(**padded([7, 5]), is_causal=False).logits[:, 2:],
+        lambda model: model.generate(tokens(1, 4).repeat(1, 3), prompt_lookup_num_tokens=3, max_new_tokens=8),
+    ],
+    ids=["positional", "embeddings", "past the hooks", "bidirectional", "speculative"],
+)
+def test_other_ways_to_call(family, call):
+    assert_steers_like_hooks(tiny_model(family), call)
+
+
+def test_a_registered_attention_function_is_still_used():
+    calls = []
+    AttentionInterface.register("counting", lambda *a, **k: calls.append(1) or sdpa_attention_forward(*a, **k))
+    AttentionMaskInterface.register("counting", sdpa_mask)
+    assert_steers_like_hooks(tiny_model(attention="counting"), truth_model=tiny_model())
+    assert len(calls) == 2
+
+
+@fusing_backends
+def test_lora_projections_are_called_and_steered(backend):
+    config = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = get_peft_model(tiny_model(), config).eval()
+    assert_steers_like_hooks(model, lambda model: model(tokens(2, 7)).logits, backend)
+    dk.unpatch(model).generate(tokens(1, 1), max_new_tokens=1)  # PEFT sets attributes of its own here
+    before = snapshot(model)
+    assert_steers_like_hooks(model, lambda m: m.generate(tokens(2, 3), num_beams=2, max_new_tokens=3), backend)
+    assert snapshot(dk.unpatch(model)) == before
+
+
+@fusing_backends
+def test_hooks_and_subclasses_on_a_projection_are_honoured(backend):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny_model()
+    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda _, __, y: -y)
+    model.model.layers[1].self_attn.v_proj.__class__ = Doubled
+    assert_steers_like_hooks(model, backend=backend)
+
+
+@fusing_backends
+def test_weights_changed_after_patching_are_the_ones_used(backend):
+    model, other = dk.patch(tiny_model().half(), backend), tiny_model(initializer_range=0.1)
+    model(tokens(1, 3))
+    model.float().load_state_dict(other.state_dict())
+    model.model.rotary_emb = other.model.rotary_emb  # half() rounded its frequencies
+    assert_steers_like_hooks(model, backend=backend, truth_model=other)
+
+
+@fusing_backends
+def test_autocast(backend):
+    model, ids = tiny_model(), tokens(2, 7)
+    steering = random_steering(model)
+    with hooked(model, steering, v=1.0):
+        truth = model(ids).logits
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            plain = model(ids).logits
+    with dk.steer(dk.patch(model, backend), steering, v=1.0), torch.autocast(DEVICE.type, torch.bfloat16):
+        assert (model(ids).logits - truth).abs().max() <= 2 * (plain - truth).abs().max()
+
+
+@every_family
+def test_save_pretrained_writes_the_plain_model(family, tmp_path):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / "plain")
+    with dk.steer(model, random_steering(model), v=1.0):
+        model.save_pretrained(tmp_path / "patched")
+    plain, patched = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("plain", "patched"))
+    assert plain == patched
+
+
+@every_family
+@fusing_backends
+def test_device_map_with_offloading(family, backend, tmp_path):
+    truth_model = tiny_model(family)
+    truth_model.save_pretrained(tmp_path / "model")
+    home = DEVICE.index if DEVICE.type == "cuda" else "cpu"
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"], home)
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model",
+        device_map=places | {"model.layers.0": "disk"},
+        offload_folder=tmp_path,
+        attn_implementation="eager",
+    )
+    assert_steers_like_hooks(model, lambda m: m(**padded([7, 4])).logits[:, 3:], backend, truth_model)
+    assert_same(dk.unpatch(model)(tokens(1, 5)).logits, truth_model(tokens(1, 5)).logits)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_but_on_its_own(duplicate):
+    model, ids = dk.patch(tiny_model()), tokens(2, 5)
+    plain, unsteered = snapshot(tiny_model())[0], model(ids).logits
+    with dk.steer(model, random_steering(model), v=1.0):
+        twin = duplicate(model)
+        assert torch.equal(twin(ids).logits, unsteered)
+        assert not torch.equal(twin.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
+    assert snapshot(dk.unpatch(twin))[0] == plain and hasattr(model.model, "disco_state")

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+import disco_kernels as dk
+from tests.support import BACKENDS, FAMILIES, assert_same, hooked, padded, random_steering, tiny_model, tokens
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_gradients_equal_those_of_hooks(family, backend, checkpointing):
+    model, inputs = tiny_model(family).train(), padded([7, 4], "right")
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    steering, strength = random_steering(model), torch.tensor([0.5, -1.0], requires_grad=True)
+    leaves = [*model.parameters(), strength, *(vectors.requires_grad_() for vectors in steering.vectors.values())]
+    with hooked(model, steering, q=1.0, v=strength):
+        truth = torch.autograd.grad(model(**inputs).loss, leaves)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    with dk.steer(dk.patch(model, backend), steering, q=1.0, v=strength):
+        loss = model(**inputs).loss
+    assert_same(torch.autograd.grad(loss, leaves), truth)  # after the block, so recomputation must remember it
+
+
+def test_vectors_are_learned_inside_one_block():
+    model, ids = tiny_model().requires_grad_(False), tokens(2, 6)
+    vectors = torch.zeros(2, 2, 32, requires_grad=True)
+    optimiser, losses = torch.optim.Adam([vectors], lr=0.1), []
+    with dk.steer(model, dk.Steering({"v": vectors}), v=1.0):
+        for _ in range(15):
+            losses.append(model(ids, labels=ids).loss)
+            optimiser.zero_grad()
+            losses[-1].backward()
+            optimiser.step()
+    assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_a_strength_set_before_the_backward_pass_does_not_reach_it(backend):
+    model, ids = tiny_model().train(), tokens(1, 5)
+    steering, weight = random_steering(model), model.model.embed_tokens.weight
+    with hooked(model, steering, q=1.0):
+        truth = torch.autograd.grad(model(ids, labels=ids).loss, weight)
+    model.gradient_checkpointing_enable()
+    with dk.steer(dk.patch(model, backend), steering, q=1.0) as live:
+        loss = model(ids, labels=ids).loss
+        live.set(q=-3.0)
+        assert_same(torch.autograd.grad(loss, weight), truth)
+
+
+def test_attention_dropout_applies_only_in_training():
+    model, ids = dk.patch(tiny_model(attention_dropout=0.5)), tokens(1, 9)
+    assert torch.equal(model(ids).logits, model(ids).logits)
+    assert not torch.equal(model.train()(ids).logits, model(ids).logits)
