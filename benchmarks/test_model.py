@@ -24,12 +24,18 @@ def test_prefill(race, name, batch, tokens):
     ids = prompts(batch, tokens)
     mask = torch.ones_like(ids)
     mask[1::2, : tokens // 4] = 0
-    compare(race, name, lambda model: model(ids, attention_mask=mask, logits_to_keep=1), rounds=15)
+    compare(
+        race, name, lambda model: model(ids, attention_mask=mask, logits_to_keep=1), rounds=60 if tokens < 64 else 12
+    )
 
 
 @pytest.mark.parametrize("batch", [1, 100 if ON_GPU else 8])
 @pytest.mark.parametrize("name", MODELS)
-def test_generate_24_tokens(race, name, batch):
-    ids = prompts(batch, 16)
-    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 24, "min_new_tokens": 24, "pad_token_id": 0}
-    compare(race, name, lambda model: model.generate(ids, do_sample=False, **options), rounds=9)
+def test_decode_step(race, name, batch):
+    """Each contender's cache grows from 64 tokens by one a round."""
+    prompt, token, caches = prompts(batch, 64), prompts(batch, 1), {}
+
+    def step(model):
+        caches[model] = model(token if model in caches else prompt, None, None, caches.get(model))[1]
+
+    compare(race, name, step, rounds=60)

@@ -4,6 +4,8 @@
 // A null bias, offset, slots, cos or kv_rows is absent.
 #include "row_pair.cuh"
 
+template <class T> __device__ T pick(int part, T q, T k, T v) { return part == 0 ? q : part == 1 ? k : v; }
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer(
     const Element* x, const Element* q_weight, const Element* k_weight, const Element* v_weight,
     Size x_stride, Size q_stride, Size k_stride, Size v_stride,
@@ -15,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
   const RowPair warp;
   if (warp.pair >= Q_PAIRS + 2 * KV_PAIRS) return;
   const int part = (warp.pair >= Q_PAIRS) + (warp.pair >= Q_PAIRS + KV_PAIRS);
-  const auto pick = [part](auto q, auto k, auto v) { return part == 0 ? q : part == 1 ? k : v; };
-  const int pair = int(warp.pair) - pick(0, Q_PAIRS, Q_PAIRS + KV_PAIRS), width = 2 * pick(Q_PAIRS, KV_PAIRS, KV_PAIRS);
+  const int pair = int(warp.pair) - pick(part, 0, Q_PAIRS, Q_PAIRS + KV_PAIRS);
+  const int width = 2 * pick(part, Q_PAIRS, KV_PAIRS, KV_PAIRS);
   const int column = pair / HALF * 2 * HALF + pair % HALF;
 
   const bool has_token = warp.has_token(rows);
@@ -25,13 +27,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
 
   float low = 0, high = 0, biases[2] = {}, offsets[2] = {}, c = 1, s = 0;
   Size target = warp.row;
-  const Size stride = pick(q_stride, k_stride, v_stride);
-  const Element* weights = pick(q_weight, k_weight, v_weight) + column * stride;
+  const Size stride = pick(part, q_stride, k_stride, v_stride);
+  const Element* weights = pick(part, q_weight, k_weight, v_weight) + column * stride;
   warp.multiply(x, x_stride, rows, weights, weights + HALF * stride, low, high, [&] {
     if (!has_token) return;
-    if (const Element* bias = pick(q_bias, k_bias, v_bias))
+    if (const Element* bias = pick(part, q_bias, k_bias, v_bias))
       biases[0] = widen(bias[column]), biases[1] = widen(bias[column + HALF]);
-    if (const Offset* table = pick(q_offset, k_offset, v_offset); table && slot >= 0 && slot < slot_count) {
+    if (const Offset* table = pick(part, q_offset, k_offset, v_offset); table && slot >= 0 && slot < slot_count) {
       const Offset* offset = table + Size(slot) * width + column;
       offsets[0] = widen(offset[0]), offsets[1] = widen(offset[HALF]);
     }
@@ -45,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
 
   low = low + biases[0] + offsets[0];
   high = high + biases[1] + offsets[1];
-  Element* out = pick(q_out, k_out, v_out) + target * width + column;
+  Element* out = pick(part, q_out, k_out, v_out) + target * width + column;
   narrow(fmaf(low, c, -(high * s)), out[0]);
   narrow(fmaf(high, c, low * s), out[HALF]);
 }

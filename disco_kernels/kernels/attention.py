@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -20,3 +21,6 @@ class Layout(NamedTuple):
     key_count: Tensor | None = None  # [1 or batch]: the keys in use, if not all
     first_key: Tensor | None = None  # [1 or batch, 1 or queries]: earlier keys are padding, or another sequence's
     key_mask: Tensor | None = None  # bool [batch, keys]: false for a key that no query sees
+
+    def to(self, device: torch.device) -> "Layout":
+        return Layout(*[None if tensor is None else tensor.to(device) for tensor in self])

@@ -2,42 +2,19 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..kernels.attention import Layout, Scoring
+from ..kernels.attention import Scoring
 from ..kernels.qkv import Epilogue, Triple
 from ..kernels.reference import attention as reference
 from ..ops import attention_routes, qkv_routes
 from ..ops.backends import BackendUnavailable
 from . import forward_pass
 from .families import CACHE_ARGUMENT, FAMILIES, Family
+from .plain import call_linear, is_plain_linear
 from .state import PatchState
-
-
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's ``forward`` and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
-    )
-
-
-def is_plain_linear(module: nn.Module, x: Tensor) -> bool:
-    """Whether a kernel may read the module's weights in place of calling it. Adapters and quantised layers are not."""
-    if type(module) is not nn.Linear or not is_unhooked(module):
-        return False
-    weight, bias = module.weight, module.bias
-    alike = weight.dtype == x.dtype and weight.device == x.device and (bias is None or bias.dtype == x.dtype)
-    return type(weight) is nn.Parameter and alike and weight.shape[1] == x.shape[-1]
 
 
 class SteeredAttention(nn.Module):
@@ -78,7 +55,7 @@ class SteeredAttention(nn.Module):
             k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), layer, **extra)
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         out, weights = self._attend(q, k, v, keys, attention_mask, kwargs)
-        return self.o_proj(out.reshape(batch, tokens, -1)), weights
+        return call_linear(self.o_proj, out.reshape(batch, tokens, -1)), weights
 
     def _stand_alone(
         self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]
@@ -95,16 +72,13 @@ class SteeredAttention(nn.Module):
         """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
         backend = self.disco_state.backend
         q, k, v = self.q_proj, self.k_proj, self.v_proj
-        if backend != "torch" and (backend != "auto" or x.is_cuda):
-            plain = is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x)
-            if plain and not torch.is_autocast_enabled(x.device.type):
-                weights, biases = (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias)
-                return qkv_routes.qkv_steer(x, weights, biases, epilogue, backend)
-            if backend == "cuda":
-                raise BackendUnavailable(
-                    "the 'cuda' backend cannot run: it reads the weights of plain nn.Linear projections, and these "
-                    "are wrapped, hooked or under autocast. Use backend='auto'"
-                )
+        if is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x):
+            return qkv_routes.qkv_steer(x, (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias), epilogue, backend)
+        if backend == "cuda":
+            raise BackendUnavailable(
+                "the 'cuda' backend cannot run: it reads the weights of plain nn.Linear projections, and these "
+                "are wrapped, hooked or under autocast. Use backend='auto'"
+            )
         return qkv_routes.steer_and_rotate((q(x), k(x), v(x)), epilogue, backend)
 
     def scoring(self) -> Scoring:
@@ -123,7 +97,7 @@ class SteeredAttention(nn.Module):
         if k.dtype != q.dtype:
             k, v = k.to(q.dtype), v.to(q.dtype)
         if keys is not None:
-            layout = Layout(*(None if tensor is None else tensor.to(q.device) for tensor in keys.layout))
+            layout = keys.layout.to(q.device)
             if keys.keep is not None:
                 k, v = k[:, : keys.keep], v[:, : keys.keep]
             if not needs_matrix:

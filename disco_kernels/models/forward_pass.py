@@ -32,9 +32,9 @@ class ForwardPass:
     keys: list[Keys] | None  # for each layer; None where Transformers or the user made the mask
 
     def epilogue(self, layer: int, head_dim: int, cos: Tensor, sin: Tensor, device: torch.device) -> Epilogue:
-        q, k, v = (self.tables[space][layer].to(device) if space in self.tables else None for space in "qkv")
+        q, k, v = [self.tables[space][layer].to(device) if space in self.tables else None for space in "qkv"]
         slots = None if self.slots is None else self.slots.to(device)
-        return Epilogue(head_dim, cos[..., : head_dim // 2], sin[..., : head_dim // 2], (q, k, v), slots)
+        return Epilogue(head_dim, cos.narrow(-1, 0, head_dim // 2), sin.narrow(-1, 0, head_dim // 2), (q, k, v), slots)
 
 
 def replaces_attention(config: Any) -> bool:

@@ -1,10 +1,10 @@
 """The definition of the QKV op."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..qkv import Epilogue, OptionalTriple, Triple
+from .linear import linear
 
 
 def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue) -> Triple:
@@ -13,7 +13,7 @@ def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epil
 
 
 def project(x: Tensor, weights: Triple, biases: OptionalTriple) -> Triple:
-    return F.linear(x, weights[0], biases[0]), F.linear(x, weights[1], biases[1]), F.linear(x, weights[2], biases[2])
+    return linear(x, weights[0], biases[0]), linear(x, weights[1], biases[1]), linear(x, weights[2], biases[2])
 
 
 def steer_and_rotate(projected: Triple, epilogue: Epilogue) -> Triple:
@@ -21,16 +21,15 @@ def steer_and_rotate(projected: Triple, epilogue: Epilogue) -> Triple:
     head_dim, cos, sin, offsets, slots = epilogue
     dtype = projected[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
-    if cos is not None and sin is not None:
-        cos, sin = cos.unsqueeze(2).to(wide), sin.unsqueeze(2).to(wide)
+    turn = None if cos is None or sin is None else rotation(cos, sin, wide)
     results = []
     for part, (y, table) in enumerate(zip(projected, offsets, strict=True)):
-        y = y.unflatten(-1, (y.shape[-1] // head_dim, head_dim))
+        y = y.view(y.shape[0], y.shape[1], y.shape[2] // head_dim, head_dim)
         if table is not None:
             y = y + look_up(table, slots).to(wide)
-        if part < 2 and cos is not None and sin is not None:
-            y = rotate(y, cos, sin)
-        results.append(y.to(dtype))
+        if part < 2 and turn is not None:
+            y = rotate(y, *turn)
+        results.append(y if y.dtype == dtype else y.to(dtype))
     return results[0], results[1], results[2]
 
 
@@ -42,7 +41,12 @@ def look_up(table: Tensor, slots: Tensor | None) -> Tensor:
     return torch.where((inside == slots)[..., None, None], table[inside], 0.0)
 
 
-def rotate(y: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotation(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """``[batch, tokens, head_dim // 2]`` angles as the two factors that ``rotate`` takes."""
+    cos, sin = torch.cat((cos, cos, -sin, sin), dim=-1).to(dtype).unsqueeze(2).chunk(2, dim=-1)
+    return cos, sin
+
+
+def rotate(y: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     """RoPE as LLaMA and Gemma lay it out: coordinate j turns with coordinate j + head_dim / 2."""
-    low, high = y.chunk(2, dim=-1)
-    return torch.cat((torch.addcmul(low * cos, high, sin, value=-1), torch.addcmul(high * cos, low, sin)), dim=-1)
+    return torch.addcmul(y * cos, y.roll(y.shape[-1] // 2, -1), signed_sin)

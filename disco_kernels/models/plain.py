@@ -1,0 +1,33 @@
+"""When a kernel may stand in for one of the user's modules."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+from ..kernels.reference.linear import linear
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's ``forward`` and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+    )
+
+
+def is_plain_linear(module: nn.Module, x: Tensor) -> bool:
+    """Whether the module's result on ``x`` follows from its weight and bias. Adapters and quantised layers fail."""
+    if type(module) is not nn.Linear or not is_unhooked(module) or torch.is_autocast_enabled(x.device.type):
+        return False
+    weight, bias = module.weight, module.bias
+    alike = weight.dtype == x.dtype and weight.device == x.device and (bias is None or bias.dtype == x.dtype)
+    return type(weight) is nn.Parameter and alike and weight.shape[1] == x.shape[-1]
+
+
+def call_linear(module: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias) if is_plain_linear(module, x) else module(x)
