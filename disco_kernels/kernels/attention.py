@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MAX_SPLITS = 128
+
 
 class Scoring(NamedTuple):
-    """How a query weighs keys. The last query lines up with the last key in use."""
+    """How a query weighs keys. A sequence's last query lines up with the last key that it uses."""
 
     scale: float
     softcap: float = 0.0  # 0 is none
@@ -16,11 +18,65 @@ class Scoring(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Which keys each row of a batch uses, in memory linear in the tokens."""
+    """Where each sequence's queries and keys are, in memory linear in the tokens. Indices are int32 or int64."""
 
-    key_count: Tensor | None = None  # [1 or batch]: the keys in use, if not all
-    first_key: Tensor | None = None  # [1 or batch, 1 or queries]: earlier keys are padding, or another sequence's
-    key_mask: Tensor | None = None  # bool [batch, keys]: false for a key that no query sees
+    key_count: Tensor | None = None  # [1 or sequences]: the keys in use; what lies beyond them may be garbage
+    first_key: Tensor | None = None  # [1 or sequences, 1 or queries]: earlier keys are padding, or another text's
+    key_mask: Tensor | None = None  # bool [sequences, keys]: false for a key that no query sees
+    first_gap: Tensor | None = None  # [sequences]: a hint that the mask is true from first_key up to here
+    query_starts: Tensor | None = None  # [sequences + 1], if the queries are packed into one batch row
+    key_starts: Tensor | None = None  # the same for keys; with a block table only their differences count
+    block_table: Tensor | None = None  # [sequences, pages]: k and v are then [pages, page size, heads, head_dim]
+    cache_rows: Tensor | None = None  # [sequences]: each one's batch row in k and v
+    max_queries: int = 0  # of one sequence, if they are packed
+    max_keys: int = 0  # of one sequence, if that is known to be less than k and v could hold
+    splits: int = 0  # how many programs share one sequence's keys; 0 leaves it to the kernel
 
     def to(self, device: torch.device) -> "Layout":
-        return Layout(*[None if tensor is None else tensor.to(device) for tensor in self])
+        return Layout._make([value.to(device) if isinstance(value, Tensor) else value for value in self])
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether k and v hold anything but the sequences' own keys, row by row."""
+        indirect = self.query_starts is not None or self.block_table is not None or self.cache_rows is not None
+        return indirect or self.key_count is not None
+
+    def capacity(self, k: Tensor) -> int:
+        """The keys that a row of ``k``, or of the block table, has room for."""
+        return k.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    def sizes(self, q: Tensor, k: Tensor) -> tuple[int, int, int]:
+        """The number of sequences, and the most queries and keys that one can have."""
+        keys = min(self.capacity(k), self.max_keys) if self.max_keys else self.capacity(k)
+        if self.query_starts is None:
+            return q.shape[0], q.shape[1], keys
+        return self.query_starts.shape[0] - 1, min(self.max_queries, q.shape[1]), keys
+
+
+class Rotary(NamedTuple):
+    """FlashAttention's rotary tables, ``[positions, rotary_dim // 2]``. Coordinates past ``rotary_dim`` do not turn."""
+
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    interleaved: bool = False  # coordinate 2j turns with 2j + 1, not j with j + rotary_dim / 2
+    position: Tensor | None = None  # [sequences]: one position for all of a sequence's queries, not their own keys'
+
+
+class HeadOffsets(NamedTuple):
+    """Steering that attention applies itself: to each query as it is loaded, and to each output once."""
+
+    q: Tensor | None = None  # [1 or sequences, heads, head_dim]
+    v: Tensor | None = None  # [1 or sequences, kv_heads, head_dim]
+    q_mask: Tensor | None = None  # bool [1 or sequences, heads]
+    v_mask: Tensor | None = None
+
+
+class Attention(NamedTuple):
+    scoring: Scoring
+    layout: Layout = Layout()
+    offsets: HeadOffsets = HeadOffsets()
+    rotary: Rotary = Rotary()  # turns the query offset
+
+    @property
+    def is_steered(self) -> bool:
+        return self.offsets.q is not None or self.offsets.v is not None

@@ -1,5 +1,7 @@
 """Public functions on tensors: validation, the choice of backend, and registration with torch.library."""
 
+from .attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .backends import BackendUnavailable
 from .qkv import qkv_steer
 
-__all__ = ["qkv_steer"]
+__all__ = ["BackendUnavailable", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache", "qkv_steer"]

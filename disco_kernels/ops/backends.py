@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -37,6 +38,8 @@ def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
             return "it needs an NVIDIA GPU"
         if (capability := card_of(device).capability) < 80:
             return f"it needs an Ampere or newer GPU (sm_80), and this is sm_{capability}"
+    if backend == "flash-attn":
+        return _flash_attn_obstacle(device, dtype)
     return _cuda_obstacle(device) if backend == "cuda" else _triton_obstacle(device)
 
 
@@ -57,5 +60,17 @@ def _cuda_obstacle(device: torch.device) -> str | None:
         importlib.import_module("disco_kernels.kernels.cuda.nvrtc")
         status, *_ = importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        return f"cuda.core or NVRTC could not be loaded ({error})"
+        reason = f"cuda.core or NVRTC could not be loaded ({error})"
+        warnings.warn(f"disco_kernels cannot use its CUDA kernels, so decoding is slower: {reason}", stacklevel=1)
+        return reason
     return f"NVRTC answered {status!r}" if status else None
+
+
+def _flash_attn_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda" or dtype == torch.float32:
+        return f"it takes bfloat16 and float16 on a CUDA GPU, not {dtype} on {device}"
+    try:
+        importlib.import_module("disco_kernels.kernels.flash_attn")
+    except ImportError as error:
+        return f"the flash-attn extra is not installed ({error})"
+    return None

@@ -1,5 +1,7 @@
 """``qkv_steer``: the public form of the fused projection."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -49,6 +51,10 @@ def qkv_steer(
     """
     check_name(backend, qkv_routes.BACKENDS)
     weights, biases = (q_weight, k_weight, v_weight), (q_bias, k_bias, v_bias)
+    if isinstance(x, Tensor) and torch.is_autocast_enabled(x.device.type):  # as F.linear does
+        low = torch.get_autocast_dtype(x.device.type)
+        x, weights = x.to(low), (q_weight.to(low), k_weight.to(low), v_weight.to(low))
+        biases = cast(OptionalTriple, tuple(None if bias is None else bias.to(low) for bias in biases))
     _check_projections(x, weights, biases, head_dim)
     extras = {"q_offset": q_offset, "k_offset": k_offset, "v_offset": v_offset, "slots": slots, "cos": cos, "sin": sin}
     check_alike({"x": x, **extras}, dtype=False)
@@ -57,11 +63,7 @@ def qkv_steer(
     slots = _as_slots(slots, tables, x)
     cos, sin = _as_angles(cos, sin, batched, head_dim)
     epilogue = Epilogue(head_dim, cos, sin, tables, slots)
-    if torch.is_autocast_enabled(x.device.type):
-        with torch.autocast(x.device.type, enabled=False):
-            q, k, v = qkv_routes.qkv_steer(batched, weights, biases, epilogue, backend)
-    else:
-        q, k, v = qkv_routes.qkv_steer(batched, weights, biases, epilogue, backend)
+    q, k, v = qkv_routes.qkv_steer(batched, weights, biases, epilogue, backend)
     return (q, k, v) if x.ndim == 3 else (q[0], k[0], v[0])
 
 

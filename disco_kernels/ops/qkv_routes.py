@@ -90,11 +90,10 @@ def steer_and_rotate_into(out: Outputs, projected: Triple, epilogue: Epilogue, b
 
 
 def _project(x: Tensor, weights: Triple, biases: OptionalTriple) -> Triple:
-    with torch.autocast(x.device.type, enabled=False):
-        packed = _packed(weights)
-        if packed is None or any(bias is not None for bias in biases):
-            return reference.project(x, weights, biases)
-        q, k, v = torch.nn.functional.linear(x, packed).split([weight.shape[0] for weight in weights], dim=-1)
+    packed = _packed(weights)
+    if packed is None or any(bias is not None for bias in biases):
+        return reference.project(x, weights, biases)
+    q, k, v = torch.nn.functional.linear(x, packed).split([weight.shape[0] for weight in weights], dim=-1)
     return q, k, v
 
 

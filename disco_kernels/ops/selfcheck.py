@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..steering import Geometry
 from ..timing import Race
-from . import qkv_routes
+from . import attention_routes, qkv_routes
+from .attention import flash_attn_func
 from .backends import obstacle
 from .qkv import qkv_steer
 
@@ -19,6 +20,7 @@ SHAPES = {
     "llama-8b": Geometry(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128),
     "gemma-9b": Geometry(layers=42, hidden=3584, heads=16, kv_heads=8, head_dim=256),
 }
+SOFTCAPS = {"gemma-9b": 50.0}
 _CPU_SHAPES = {"smollm": Geometry(layers=30, hidden=576, heads=9, kv_heads=3, head_dim=64)}
 _CALLS = 8  # sets of inputs in one timed run, so that launching a graph is a small share of it
 
@@ -43,7 +45,11 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def unavailable(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-    return {name: reason for name in qkv_routes.BACKENDS if (reason := obstacle(name, device, dtype))}
+    return {
+        name: reason
+        for name in (*qkv_routes.BACKENDS, *attention_routes.BACKENDS)
+        if (reason := obstacle(name, device, dtype))
+    }
 
 
 def qkv_inputs(shape: Geometry, tokens: int, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -59,27 +65,58 @@ def qkv_inputs(shape: Geometry, tokens: int, device: torch.device, dtype: torch.
     return {**inputs, "head_dim": shape.head_dim}
 
 
+def attention_inputs(
+    shape: Geometry, batch: int, queries: int, keys: int, softcap: float, device: torch.device, dtype: torch.dtype
+) -> dict[str, Any]:
+    """Random keyword arguments for ``flash_attn_func``, with scores large enough to feel a cap."""
+    normal = functools.partial(torch.randn, device=device, dtype=dtype)
+    q = normal(batch, queries, shape.heads, shape.head_dim).mul_(10 if softcap else 1)
+    k, v = normal(2, batch, keys, shape.kv_heads, shape.head_dim)
+    offsets = {f"{space}_offset": normal(shape.shape(space)[1:], dtype=torch.float32) for space in "qv"}
+    return {"q": q, "k": k, "v": v, "causal": True, "softcap": softcap, **offsets}
+
+
+def eager_attention(
+    q: Tensor, k: Tensor, v: Tensor, q_offset: Tensor, v_offset: Tensor, softcap: float, causal: bool
+) -> Tensor:
+    """Steered attention as Transformers' eager path computes it, every step in the inputs' dtype."""
+    q, v = q + q_offset.to(q.dtype), v + v_offset.to(q.dtype)
+    k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for tensor in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if causal:
+        scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(k.shape[1] - q.shape[1] + 1)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
+
+
 def run(device: torch.device, dtype: torch.dtype, token_counts: Sequence[int] | None = None) -> Iterator[Result]:
     on_gpu = device.type == "cuda"
     for name, shape in (SHAPES if on_gpu else _CPU_SHAPES).items():
         for tokens in token_counts or ((1, 16, 256, 2048) if on_gpu else (1, 16)):
             sets = [qkv_inputs(shape, tokens, device, dtype) for _ in range(_CALLS)]
-            yield from _compare(Result("qkv", name, tokens, ""), qkv_steer, sets, qkv_routes.BACKENDS, 2, device, dtype)
+            plain = functools.partial(qkv_steer, backend="torch")
+            yield from _compare(
+                Result("qkv", name, tokens, ""), qkv_steer, plain, sets, qkv_routes.BACKENDS, device, dtype
+            )
+            keys, softcap = max(tokens, 2048 if on_gpu else 64), SOFTCAPS.get(name, 0.0)
+            sets = [attention_inputs(shape, 1, tokens, keys, softcap, device, dtype) for _ in range(_CALLS)]
+            label = Result("attention", name, tokens, "")
+            yield from _compare(label, flash_attn_func, eager_attention, sets, attention_routes.BACKENDS, device, dtype)
 
 
 def _compare(
     label: Result,
     op: Callable[..., Any],
+    plain_op: Callable[..., Any],
     sets: list[dict[str, Any]],
     backends: Sequence[str],
-    factor: int,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[Result]:
-    """A backend passes if its error is at most ``factor`` times plain PyTorch's, or is float32 rounding."""
+    """A backend passes with at most twice the error of ``plain_op`` (three times with a cap), or float32 rounding."""
 
-    def outputs(inputs: dict[str, Any], backend: str) -> Tensor:
-        result = op(**inputs, backend=backend)
+    def flat(result: Any) -> Tensor:
         return torch.cat([t.flatten() for t in result]) if isinstance(result, tuple) else result
 
     def call_all(backend: str, **changes: None) -> None:
@@ -87,14 +124,14 @@ def _compare(
             op(**inputs | changes, backend=backend)
 
     widened = {k: t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for k, t in sets[0].items()}
-    truth = outputs(widened, "torch")
-    allowed = max(factor * float((outputs(sets[0], "torch") - truth).abs().max()), 1e-5 * float(truth.abs().max()))
+    truth, factor = flat(plain_op(**widened)), 3 if widened.get("softcap") else 2
+    allowed = max(factor * float((flat(plain_op(**sets[0])) - truth).abs().max()), 1e-5 * float(truth.abs().max()))
     for backend in backends:
         if obstacle(backend, device, dtype):
             continue
         result = label._replace(backend=backend, allowed=allowed)
         try:
-            error = float((outputs(sets[0], backend) - truth).abs().nan_to_num(torch.inf).max())
+            error = float((flat(op(**sets[0], backend=backend)) - truth).abs().nan_to_num(torch.inf).max())
             result = result._replace(error=error, failure=None if error <= allowed else "its error is too large")
             if device.type == "cuda" or backend in ("auto", "torch"):  # the interpreter's time means nothing
                 steered = functools.partial(call_all, backend)

@@ -10,7 +10,8 @@ from functools import partial
 import torch
 
 from disco_kernels.kernels import cards
-from disco_kernels.kernels.triton import qkv
+from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
+from disco_kernels.kernels.triton import attention, qkv
 from tests.kernels.offline import compiling_for
 from tests.ops.qkv_cases import kernel_arguments, make_case
 
@@ -37,6 +38,50 @@ def qkv_launches(card):
         yield f"epilogue {dtype} {shape}", None, partial(qkv.steer_and_rotate, projected, epilogue, out)
 
 
+def attention_launches(card):
+    def index(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    padded = Layout(None, index(2, 1), index(2, 512).bool(), index(2))
+    paged = Layout(key_count=index(2), block_table=index(2, 8))
+    packed = Layout(query_starts=index(3), key_starts=index(3), block_table=index(2, 8), max_queries=99)
+    bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+    cases = [  # dtype, head_dim, softcap, queries, keys a row or page, layout, steered
+        (bf16, 128, 0.0, 512, 512, Layout(), False),
+        (bf16, 256, 50.0, 512, 512, Layout(), False),
+        (bf16, 256, 50.0, 512, 128, packed, False),
+        (bf16, 128, 0.0, 512, 64, packed, False),
+        (bf16, 128, 0.0, 1, 64, paged, False),
+        (bf16, 256, 50.0, 1, 512, Layout(key_count=index(2), cache_rows=index(2)), True),
+        (fp16, 256, 50.0, 512, 512, padded, True),
+        (fp16, 96, 0.0, 512, 128, packed, True),
+        (bf16, 256, 0.0, 512, 1, packed, False),
+        (fp16, 32, 0.0, 512, 512, padded, False),
+        (fp16, 64, 0.0, 1, 24, paged, True),
+        (fp32, 256, 50.0, 512, 128, packed, True),
+    ]
+    for number, (dtype, head_dim, softcap, queries, keys, layout, steered) in enumerate(cases):
+        q, k = torch.empty(2, queries, 16, head_dim, dtype=dtype), torch.empty(2, keys, 8, head_dim, dtype=dtype)
+        offsets = HeadOffsets(q[:, 0].float(), k[:, 0].float(), index(1, 16).bool(), index(2, 8).bool())
+        rotary = Rotary(*torch.empty(2, 512, head_dim // 2), interleaved=dtype == fp16)
+        call = Attention(Scoring(0.1, softcap, -1, 0), layout, *((offsets, rotary) if steered else ()))
+        expects = None if number > 5 else "tma" if card.has_tma and queries > 1 else "pointer"
+        yield f"attention {dtype} {head_dim} {queries} ({number})", expects, partial(attention.attend, q, k, k, call)
+        if queries == 1:
+            yield (
+                f"append ({number})",
+                None,
+                partial(attention.append, q, k[:, :1], k[:, :1], k, k, layout, call.rotary),
+            )
+
+
+def attention_lengths():
+    for tokens in range(1, 201):
+        q = torch.empty(1, tokens, 2, 64, dtype=torch.bfloat16)
+        for queries in (q, q[:, :1]):
+            attention.attend(queries, q, q, Attention(Scoring(0.1, 0.0, tokens // 2, 0)))
+
+
 def qkv_lengths():
     for tokens in range(1, 201):
         case = make_case(1, tokens, dtype=torch.bfloat16, offsets=["", "q", "qv"][tokens % 3], device="cpu")
@@ -46,15 +91,16 @@ def qkv_lengths():
 def main(capability):
     card = next(card for card in (cards.A100, cards.A6000, cards.H100) if card.capability == capability)
     report = {"limit": card.shared_memory, "kernels": [], "compilations": {}}
-    for name, expects, launch in [*qkv_launches(card)]:
+    for name, expects, launch in [*qkv_launches(card), *attention_launches(card)]:
         with compiling_for(card) as compiled:
             launch()
         for kernel in compiled.values():
             loads = [load for load in ("cp.async.bulk.tensor", "cp.async.cg") if load in kernel.ptx]
-            sizes = {"shared": kernel.shared_memory, "registers": kernel.registers, "stack": kernel.stack}
+            sizes = {"shared": kernel.shared_memory, "registers": kernel.registers, "spills": kernel.loop_spills}
             report["kernels"].append({"name": name, "expects": expects, "loads": loads, **sizes})
+            expects = None  # a second kernel only combines results
     if card is cards.H100:
-        for sweep in (qkv_lengths,):
+        for sweep in (qkv_lengths, attention_lengths):
             with compiling_for(card) as compiled:
                 sweep()
             report["compilations"][sweep.__name__] = len(compiled)

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 class Compiled(NamedTuple):
     shared_memory: int
     registers: int
-    stack: int  # bytes a thread, which are spilled registers
+    loop_spills: list[int]  # for each loop that multiplies matrices, its loads and stores of spilled registers
     ptx: str
     ttgir: str
 
@@ -34,17 +34,32 @@ class _Driver:
         return 0
 
 
-def resources(code):
-    """A cubin's registers and bytes of stack."""
+def _inspect(code, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(code)
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, option, cubin.name], text=True, stderr=subprocess.DEVNULL
+        )
+
+
+def resources(code):
+    """A cubin's registers and bytes of stack."""
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", _inspect(code, "-res-usage")).groups()))
+
+
+def _loop_spills(code):
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _inspect(code, "-sass"))]
+    end = max(at for at, text in lines if "EXIT" in text)  # waits on a barrier jump back from beyond it
+    jumps = [(int(jump[1], 16), at) for at, text in lines if at < end and (jump := re.search(r"BRA.*0x(\w+)", text))]
+    loops = [" ".join(text for at, text in lines if first <= at <= last) for first, last in jumps if first < last]
+    return [len(re.findall("LDL|STL", loop)) for loop in loops if "MMA" in loop]
 
 
 def _describe(kernel):
-    return Compiled(kernel.metadata.shared, *resources(kernel.asm["cubin"]), kernel.asm["ptx"], kernel.asm["ttgir"])
+    registers, stack = resources(kernel.asm["cubin"])
+    spills = _loop_spills(kernel.asm["cubin"]) if stack else []
+    return Compiled(kernel.metadata.shared, registers, spills, kernel.asm["ptx"], kernel.asm["ttgir"])
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import pytest
 pytest.importorskip("triton")
 
 INSTRUCTIONS = {"tma": "cp.async.bulk.tensor", "pointer": "cp.async.cg"}
-MOST_COMPILATIONS = {"qkv_lengths": 5}  # one for each tile, and one more where a stride becomes 0
+# One for each tile; and for the projection, one more where a stride becomes 0.
+MOST_COMPILATIONS = {"qkv_lengths": 5, "attention_lengths": 2}
 
 
 @pytest.mark.parametrize(("capability", "limit"), [(80, 166_912), (86, 101_376), (90, 232_448)])
@@ -21,6 +22,6 @@ def test_every_configuration_fits_its_card(capability, limit):
     for kernel in report["kernels"]:
         assert kernel["shared"] <= limit, kernel
         if kernel["expects"]:
-            assert INSTRUCTIONS[kernel["expects"]] in kernel["loads"] and kernel["stack"] == 0, kernel
+            assert INSTRUCTIONS[kernel["expects"]] in kernel["loads"] and not any(kernel["spills"][:1]), kernel
     for sweep, count in report["compilations"].items():
         assert count <= MOST_COMPILATIONS[sweep], sweep

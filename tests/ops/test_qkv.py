@@ -178,3 +178,12 @@ def test_outputs_past_two_billion_elements(backend):
 def test_runs_on_the_tensors_device_not_the_current_one(backend):
     case = make_case(device="cuda:1")
     assert_right(dk.ops.qkv_steer(**case, backend=backend), case)
+
+
+@every_backend
+def test_autocast_lowers_inputs_as_it_does_for_linear(backend):
+    case = make_case(biases="qkv")
+    lowered = {name: value.bfloat16() for name, value in case.items() if name == "x" or name[2:] in ("weight", "bias")}
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        results = dk.ops.qkv_steer(**case, backend=backend)
+    assert_right(results, case | lowered)

@@ -1,139 +1,177 @@
-"""The definition of attention. It works through the queries in chunks, so memory is linear in their number."""
+"""The definition of steered attention: it brings any layout to a padded batch, and applies the offsets."""
+
+from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from ..attention import Layout, Scoring
+from ..attention import Attention, HeadOffsets, Layout, Rotary
+from . import dense_attention
+from .qkv import rotate, rotation
 
-_SCORES_AT_ONCE = 2**24
+_KEY_ELEMENTS_AT_ONCE = 2**21  # a gathered group stays in a CPU's cache
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout) -> Tensor:
-    """A query that sees no key gives zeros."""
-    batch, queries, heads, _ = q.shape
-    keys = k.shape[1]
-    if q.numel() == 0 or keys == 0:
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
+    layout = call.layout
+    if not layout.is_ragged:
+        return _attend_padded(q, k, v, call)
+    if q.numel() == 0 or k.numel() == 0:
         return q * 0
-    if is_plain_causal(q, k, scoring, layout):
-        return _sdpa(q, k, v, scoring.scale, causal=True)
-    # Short chunks also skip most of what a causal mask hides.
-    size = max(1, min(256, _SCORES_AT_ONCE // (batch * heads * keys)))
-    if queries <= size:
-        return _attend_chunk(q, k, v, scoring, layout, 0, queries)
-    recompute = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    chunks = []
-    for start in range(0, queries, size):
-        arguments = q, k, v, scoring, layout, start, min(start + size, queries)
-        chunks.append(
-            checkpoint(_attend_chunk, *arguments, use_reentrant=False) if recompute else _attend_chunk(*arguments)
+    packed = layout.query_starts is not None
+    flat_q = q.flatten(0, 1)
+    spare = flat_q.shape[0]  # a row for the padding's results
+    out = flat_q.new_zeros(spare + 1, *flat_q.shape[1:])
+    query_ends, query_counts, key_counts = spans(q, k, layout)
+    for chosen, queries, keys in _groups(q, k, layout, query_counts, key_counts):
+        # Queries are padded on the left, since the last one lines up with the last key.
+        back = torch.arange(-queries, 0, device=q.device)
+        rows = query_ends[chosen, None] + back
+        padding = back < -query_counts[chosen, None]
+        # Padding repeats a sequence's own tokens, so garbage elsewhere cannot reach it.
+        own_rows = torch.where(padding, rows[:, -1:], rows).clamp(min=0) if packed else rows
+        first_key = of_sequences(layout.first_key, chosen)
+        counts = key_counts[chosen]
+        key = torch.minimum(torch.arange(keys, device=q.device), counts[:, None] - 1).clamp(min=0)
+        if first_key is not None:
+            key = torch.maximum(key, first_key[:, :1]).clamp(max=keys - 1)
+        at = locate(k, layout, chosen, key)
+        mask = of_sequences(layout.key_mask, chosen)
+        group = Attention(
+            call.scoring,
+            Layout(counts, first_key, None if mask is None else mask[:, :keys]),
+            HeadOffsets._make(of_sequences(tensor, chosen) for tensor in call.offsets),
+            call.rotary._replace(position=of_sequences(call.rotary.position, chosen)),
         )
-    return torch.cat(chunks, dim=1)
+        result = _attend_padded(flat_q[own_rows], _gather(k, at), _gather(v, at), group)
+        empty = counts <= (0 if first_key is None else first_key[:, 0])
+        out[rows.masked_fill(padding | empty[:, None], spare)] = result
+    return out[:spare].view(q.shape)
 
 
-def is_plain_causal(q: Tensor, k: Tensor, scoring: Scoring, layout: Layout) -> bool:
-    """Whether SDPA's ``is_causal``, which aligns top-left and has no cap, means the same."""
-    unwindowed = scoring.left < 0 or scoring.left >= k.shape[1] - 1
-    square = q.shape[1] == k.shape[1]
-    return square and unwindowed and scoring.right == 0 and not scoring.softcap and all(t is None for t in layout)
+def spans(q: Tensor, k: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """For each sequence: where its queries end in the flattened ``q``, how many they are, and how many keys it uses."""
+    sequences, queries, keys = layout.sizes(q, k)
+    starts = layout.query_starts
+    if starts is None:
+        starts = torch.arange(sequences + 1, device=q.device) * queries
+    if layout.key_count is not None:
+        key_counts = layout.key_count.expand(sequences)
+    elif layout.key_starts is not None:
+        key_counts = layout.key_starts.diff()
+    else:
+        key_counts = torch.full((sequences,), keys, device=q.device)
+    return starts[1:].long(), starts.diff(), key_counts.clamp(0, keys)
 
 
-def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout, start: int, stop: int) -> Tensor:
-    queries, keys = q.shape[1], k.shape[1]
-    low, high = 0, keys
-    if layout.key_count is None:
-        if scoring.left >= 0:
-            low = min(max(start + keys - queries - scoring.left, 0), keys - 1)
-        if scoring.right >= 0:
-            high = min(max(stop + keys - queries + scoring.right, low + 1), keys)
-    mask = visible(scoring, layout, queries, keys, q.device, (start, stop), (low, high))
-    if stop - start < queries:
-        q = q[:, start:stop]
-    if high - low < keys:
-        k, v = k[:, low:high], v[:, low:high]
-    return attend_masked(q, k, v, scoring, mask)
+def locate(k: Tensor, layout: Layout, sequences: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """The two leading indices into ``k`` of ``key [sequences, keys]``."""
+    if layout.block_table is not None:
+        page = layout.block_table[sequences[:, None], key // k.shape[1]]
+        return page.clamp(0, k.shape[0] - 1).long(), key % k.shape[1]
+    if layout.key_starts is not None:
+        return torch.zeros_like(key), (layout.key_starts[sequences, None] + key).clamp(max=k.shape[1] - 1)
+    rows = sequences if layout.cache_rows is None else layout.cache_rows[sequences]
+    return rows[:, None].long(), key
 
 
-def visible(
-    scoring: Scoring,
-    layout: Layout,
-    queries: int,
-    keys: int,
-    device: torch.device,
-    query_span: tuple[int, int] | None = None,
-    key_span: tuple[int, int] | None = None,
-) -> Tensor | None:
-    """Which keys of a span each query of a span sees, as ``[batch, 1, queries, keys]``; None if it is all of them."""
-    (start, stop), (low, high) = query_span or (0, queries), key_span or (0, keys)
-    ragged = layout.key_count is not None
-    limit_left = scoring.left >= 0 and (ragged or low < stop - 1 + keys - queries - scoring.left)
-    limit_right = scoring.right >= 0 and (ragged or high - 1 > start + keys - queries + scoring.right)
-    conditions = [] if layout.key_mask is None else [layout.key_mask[:, None, None, low:high]]
-    if ragged or limit_left or limit_right or layout.first_key is not None:
-        key = torch.arange(low, high, device=device).view(1, 1, 1, -1)
-        count = keys if layout.key_count is None else layout.key_count.view(-1, 1, 1, 1)
-        own_key = torch.arange(start - queries, stop - queries, device=device).view(1, 1, -1, 1) + count
-        if ragged and scoring.right != 0:
-            conditions.append(key < count)
-        if limit_left:
-            conditions.append(key >= own_key - scoring.left)
-        if limit_right:
-            conditions.append(key <= own_key + scoring.right)
-        if (first := layout.first_key) is not None:
-            conditions.append(key >= (first if first.shape[1] == 1 else first[:, start:stop])[:, None, :, None])
-    mask = None
-    for condition in conditions:
-        mask = condition if mask is None else mask & condition
-    return mask
+def _gather(cache: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
+    if not cache.is_contiguous():
+        return cache[at]
+    rows = at[0] * cache.shape[1] + at[1]  # whole rows copy several times faster
+    return cache.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def attend_masked(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
-    """Attention under a 4-D mask, which is true where a key is seen, or else is added to the scores."""
-    if scoring.softcap:
-        return weigh(weights(q, k, scoring, mask), v)
-    out = _sdpa(q, k, v, scoring.scale, mask)
-    if mask is not None and mask.dtype == torch.bool and not q.is_cpu:
-        # What a query with no key gets depends on which GPU kernel SDPA picks.
-        out = out.masked_fill(~mask.any(-1, keepdim=True).transpose(1, 2), 0.0)
-    return out
+def _groups(
+    q: Tensor, k: Tensor, layout: Layout, query_counts: Tensor, key_counts: Tensor
+) -> Iterator[tuple[Tensor, int, int]]:
+    """Sequences of like size, with the most queries and keys among them."""
+    sequences, queries, keys = layout.sizes(q, k)
+    traced = torch.compiler.is_compiling() or type(key_counts) is not Tensor or torch._is_functional_tensor(key_counts)
+    if traced or (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # the lengths cannot be read
+        yield torch.arange(sequences, device=q.device), queries, keys
+        return
+    sizes = zip(query_counts.tolist(), key_counts.tolist(), range(sequences), strict=True)
+    waiting = sorted(size for size in sizes if size[0] and size[1])
+    budget = _KEY_ELEMENTS_AT_ONCE * (1 if q.is_cpu else 64) // (k.shape[2] * k.shape[3])
+    while waiting:
+        queries, keys, first = waiting.pop()
+        chosen = [first]
+        while waiting and 2 * waiting[-1][0] > queries and (len(chosen) + 1) * max(keys, waiting[-1][1]) <= budget:
+            _, count, index = waiting.pop()
+            keys = max(keys, count)
+            chosen.append(index)
+        yield torch.tensor(chosen, device=q.device), queries, keys
 
 
-def weights(q: Tensor, k: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
-    """The attention matrix ``[batch, heads, queries, keys]``, in at least float32."""
-    batch, queries, heads, head_dim = q.shape
-    wide = torch.promote_types(q.dtype, torch.float32)
-    grouped = q.transpose(1, 2).reshape(batch, k.shape[2], -1, head_dim).to(wide)
-    grouped = grouped * (scoring.scale / (scoring.softcap or 1.0))
-    scores = (grouped @ k.permute(0, 2, 3, 1).to(wide)).view(batch, heads, queries, -1)
-    if scoring.softcap:
-        scores = scores.tanh_() * scoring.softcap
-    if mask is None:
-        return scores.softmax(-1)
-    if mask.dtype != torch.bool:
-        return (scores + mask).softmax(-1)
-    return scores.masked_fill_(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask.any(-1, keepdim=True)
+def of_sequences(tensor: Tensor | None, sequences: Tensor) -> Tensor | None:
+    return tensor if tensor is None or tensor.shape[0] == 1 else tensor[sequences]
 
 
-def weigh(matrix: Tensor, v: Tensor) -> Tensor:
-    batch, heads, queries, keys = matrix.shape
-    out = matrix.view(batch, v.shape[2], -1, keys) @ v.transpose(1, 2).to(matrix.dtype)
-    return out.view(batch, heads, queries, -1).transpose(1, 2).to(v.dtype)
+def _attend_padded(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
+    if call.is_steered:
+        counts = call.layout.key_count
+        own_key = torch.arange(-q.shape[1], 0, device=q.device)[None] + (
+            k.shape[1] if counts is None else counts[:, None]
+        )
+        q = steer_queries(q, call, own_key)
+        out = dense_attention.attend(q, k, v, call.scoring, call.layout)
+        return steer_outputs(out, call, own_key, k.shape[1] if counts is None else counts[:, None])
+    return dense_attention.attend(q, k, v, call.scoring, call.layout)
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-    batch, queries, heads, head_dim = q.shape
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
-    if mask is not None and mask.dtype not in (torch.bool, q.dtype):
-        mask = mask.to(q.dtype).clamp(min=torch.finfo(q.dtype).min)
-    if queries == 1 and not causal and (mask is None or mask.shape[1] == 1):
-        # A group's heads as the queries of one head: its keys are then read once.
-        grouped = q.reshape(batch, k.shape[1], -1, head_dim)
-        return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale).reshape(q.shape)
-    if q.is_cuda and (mask is not None or q.dtype == torch.float32) and k.shape[1] != heads:
-        # Here enable_gqa would select the kernel that holds every score.
-        k, v = (t.repeat_interleave(heads // k.shape[1], dim=1) for t in (k, v))
-    out = F.scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, mask, is_causal=causal, scale=scale, enable_gqa=bool(k.shape[1] != heads)
-    )
-    return out.transpose(1, 2)
+def steer_queries(q: Tensor, call: Attention, own_key: Tensor) -> Tensor:
+    """``own_key [batch, queries]`` is the key that each query lines up with, and so its position."""
+    if call.offsets.q is None:
+        return q
+    offset = _masked(call.offsets.q, call.offsets.q_mask, q.dtype)
+    position = own_key if call.rotary.position is None else call.rotary.position[:, None]
+    return (q + turned(offset, call.rotary, position)).to(q.dtype)
+
+
+def steer_outputs(out: Tensor, call: Attention, own_key: Tensor, key_count: Tensor | int) -> Tensor:
+    """A query's weights sum to 1, so an offset on every value is that offset on its output, if it sees a key."""
+    if call.offsets.v is None:
+        return out
+    assert call.layout.key_mask is None
+    scoring, first_key = call.scoring, call.layout.first_key
+    low = torch.zeros_like(own_key) if scoring.left < 0 else (own_key - scoring.left).clamp(min=0)
+    low = low if first_key is None else torch.maximum(low, first_key)
+    sees = (low < key_count) & ((low <= own_key + scoring.right) | (scoring.right < 0))
+    offset = _masked(call.offsets.v, call.offsets.v_mask, out.dtype)
+    offset = offset.repeat_interleave(out.shape[2] // offset.shape[2], dim=2)
+    return torch.where(sees[..., None, None], out + offset, out).to(out.dtype)
+
+
+def _masked(offset: Tensor, mask: Tensor | None, dtype: torch.dtype) -> Tensor:
+    offset = offset.to(torch.promote_types(dtype, torch.float32))
+    return (offset if mask is None else torch.where(mask[..., None], offset, 0.0)).unsqueeze(1)
+
+
+def turned(x: Tensor, rotary: Rotary, position: Tensor) -> Tensor:
+    """``x [batch, tokens, heads, head_dim]`` rotated to ``position [batch, tokens]``, in at least float32."""
+    if rotary.cos is None or rotary.sin is None:
+        return x
+    position = position.clamp(0, rotary.cos.shape[0] - 1)
+    factors = rotation(rotary.cos[position], rotary.sin[position], torch.promote_types(x.dtype, torch.float32))
+    width = 2 * rotary.cos.shape[1]
+    moving, still = x[..., :width], x[..., width:]
+    if rotary.interleaved:
+        moving = rotate(moving.unflatten(-1, (-1, 2)).mT.flatten(-2), *factors).unflatten(-1, (2, -1)).mT.flatten(-2)
+    else:
+        moving = rotate(moving, *factors)
+    return torch.cat((moving, still.expand(*moving.shape[:-1], -1)), dim=-1)
+
+
+def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, layout: Layout, rotary: Rotary) -> Tensor:
+    """Writes ``k`` and ``v`` after the ``layout.key_count`` keys of each sequence, and returns ``q``.
+
+    With rotary tables, ``q`` and ``k`` are first turned to their positions.
+    """
+    assert layout.key_count is not None
+    counts = layout.key_count.expand(len(k)).long()[:, None]
+    key = counts + torch.arange(k.shape[1], device=k.device)
+    at = locate(k_cache, layout, torch.arange(len(k), device=k.device), key)
+    k_cache[at], v_cache[at] = turned(k, rotary, key).to(k.dtype), v
+    position = counts + (torch.arange(q.shape[1], device=q.device) if rotary.position is None else 0)
+    return turned(q, rotary, position).to(q.dtype)

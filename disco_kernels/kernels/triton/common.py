@@ -42,7 +42,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         if dtype == tl.bfloat16:  # it would truncate
             bits = x.to(tl.uint32, bitcast=True)
-            x = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+            x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     return x.to(dtype)
 
 

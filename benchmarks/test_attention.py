@@ -1,0 +1,60 @@
+"""Steered attention, against FlexAttention, cuDNN and the memory's limit."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import disco_kernels as dk
+from benchmarks.peers import DEVICE, DTYPE
+from disco_kernels.ops.selfcheck import SHAPES, SOFTCAPS, attention_inputs
+
+pytestmark = pytest.mark.gpu
+UNSTEERED = {"q_offset": None, "v_offset": None}
+BACKENDS = ["auto", "triton"] + ["flash-attn"] * (importlib.util.find_spec("flash_attn") is not None)
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(16, 512), (4, 2048), (3, 1111), (1, 8192)])
+@pytest.mark.parametrize("name", SHAPES)
+def test_prefill(race, name, batch, tokens):
+    shape, cap = SHAPES[name], SOFTCAPS.get(name, 0.0)
+    inputs = attention_inputs(shape, batch, tokens, tokens, cap, DEVICE, DTYPE)
+    q, k, v = (inputs[part].transpose(1, 2).contiguous() for part in "qkv")
+    causal = create_block_mask(lambda b, h, i, j: i >= j, None, None, tokens, tokens, device=DEVICE)
+    capped = (lambda score, *_: cap * torch.tanh(score / cap)) if cap else None
+    flex = torch.compile(flex_attention, dynamic=False)
+
+    def cudnn():
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    contenders = {b: lambda b=b: dk.ops.flash_attn_func(**inputs | UNSTEERED, backend=b) for b in BACKENDS}
+    contenders["triton with offsets"] = lambda: dk.ops.flash_attn_func(**inputs, backend="triton")
+    contenders["FlexAttention"] = lambda: flex(q, k, v, score_mod=capped, block_mask=causal, enable_gqa=True)
+    contenders["cuDNN, no cap" if cap else "cuDNN"] = cudnn
+    operations = 2 * batch * shape.heads * tokens**2 * shape.head_dim
+    race(contenders, note=lambda seconds: f"{operations / seconds / 1e12:.0f} TFLOP/s")
+
+
+@pytest.mark.parametrize(("batch", "tokens"), [(64, 2048), (1, 32768), (7, 5000)])
+@pytest.mark.parametrize("name", SHAPES)
+def test_decode(race, name, batch, tokens):
+    inputs = attention_inputs(SHAPES[name], batch, 1, tokens, SOFTCAPS.get(name, 0.0), DEVICE, DTYPE)
+    k, v = inputs.pop("k"), inputs.pop("v")
+    inputs |= {
+        "k_cache": k,
+        "v_cache": v,
+        "cache_seqlens": torch.full((batch,), tokens, dtype=torch.int32, device=DEVICE),
+    }
+    attend, same_bytes = dk.ops.flash_attn_with_kvcache, torch.stack([k, v])
+    contenders = {b: lambda b=b: attend(**inputs | UNSTEERED, backend=b) for b in BACKENDS}
+    contenders["triton with offsets"] = lambda: attend(**inputs, backend="triton")
+    if tokens % 64 == 0:
+        pages = {name: inputs[name].view(-1, 64, *k.shape[2:]) for name in ("k_cache", "v_cache")}
+        table = torch.randperm(batch * tokens // 64, device=DEVICE).int().view(batch, -1)
+        contenders["triton, paged"] = lambda: attend(**inputs | pages | UNSTEERED, block_table=table, backend="triton")
+    contenders["reading the same bytes"] = same_bytes.sum
+    race(contenders, note=lambda seconds: f"{same_bytes.nbytes / seconds / 1e12:.2f} TB/s")

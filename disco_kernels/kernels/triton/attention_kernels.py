@@ -1,0 +1,368 @@
+"""The attention kernels.
+
+Prefill and decode are one kernel. A tile's rows are queries of one KV head: consecutive tokens of one query head in
+prefill, and every head of the group for each token in decode. Each row sees an interval of keys. Blocks of keys that
+lie inside every row's interval are swept with no mask, the edges with one, and all others are skipped.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from .common import INTERPRETED, dot, narrow
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # it has neither libdevice nor PTX
+        return (1 - 2 / (tl.exp(2 * tl.minimum(x, 20.0).to(tl.float64)) + 1)).to(tl.float32)
+    elif dtype == tl.float32:
+        return libdevice.tanh(x)
+    else:  # one instruction, good to 2^-11: as fine as float16
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _load_turned(
+    rows: tl.tensor, step: tl.tensor, present: tl.tensor, position: tl.tensor, rotary: tl.tuple,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The vectors at the pointers ``rows`` in float32, rotated to ``position`` if there are tables."""
+    column = tl.arange(0, WIDTH)
+    x = tl.load(rows[:, None] + (column * step)[None, :], mask=present[:, None] & (column < DIM)[None, :], other=0.0)
+    x = x.to(tl.float32)
+    if ROTARY_DIM:
+        cos, sin, positions = rotary
+        HALF: tl.constexpr = ROTARY_DIM // 2
+        if INTERLEAVED:
+            pair, partner, is_low = column // 2, column ^ 1, column % 2 == 0
+        else:
+            pair, partner, is_low = column % HALF, (column + HALF) % ROTARY_DIM, column < HALF
+        turns = (column < ROTARY_DIM)[None, :]
+        other = tl.load(rows[:, None] + (partner * step)[None, :], mask=present[:, None] & turns, other=0.0)
+        angle = (tl.minimum(tl.maximum(position, 0), positions - 1) * HALF)[:, None] + pair[None, :]
+        c = tl.load(cos + angle, mask=turns, other=1.0).to(tl.float32)
+        s = tl.load(sin + angle, mask=turns, other=0.0).to(tl.float32)
+        return x * c + (other.to(tl.float32) * tl.where(is_low, -1.0, 1.0)[None, :]) * s
+    else:
+        return x
+
+
+@triton.jit
+def _offset_rows(
+    offset: tl.tuple, sequence: tl.tensor, head: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the heads' offsets, and whether each head is steered."""
+    table, stride, mask, mask_stride = offset
+    steered = head >= 0
+    if mask is not None:
+        steered = tl.load(mask + sequence * mask_stride + head) != 0
+    return table + sequence.to(tl.int64) * stride + head * DIM, steered
+
+
+@triton.jit
+def _page_of(pages: tl.tuple, key: tl.tensor, present: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
+    table, count = pages
+    return tl.minimum(tl.maximum(tl.load(table + key // PAGE, mask=present, other=0), 0), count - 1)
+
+
+@triton.jit
+def _sweep(
+    state: tl.tuple, q: tl.tensor, source: tl.tuple, bounds: tl.tuple, factors: tl.tuple,
+    first: tl.tensor, count: tl.tensor, jump_at: tl.tensor, jump: tl.tensor,
+    KEYS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAP: tl.constexpr, MASKED: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Folds ``count`` blocks of keys into the running softmax, skipping ``jump`` blocks after the first ``jump_at``.
+
+    ``CAP`` is "none", "capped", or "bounded" where the cap is so low that no exponential can leave float32's range.
+    Then there is no running maximum, and the accumulator is never rescaled.
+    """
+    weighted, total, top = state
+    k, v, k_strides, v_strides, k_tiles, v_tiles, row, kv_head, key_start, pages = source
+    low, high, tile_low, tile_high, key_mask = bounds
+    inner, outer = factors
+    WIDTH: tl.constexpr = q.shape[1]
+    column = tl.arange(0, WIDTH)
+    for i in range(count):
+        block = first + i
+        if MASKED:
+            block += tl.where(i >= jump_at, jump, 0)
+        key = block * KEYS + tl.arange(0, KEYS)
+        if MASKED:
+            filled = (key >= tile_low) & (key < tile_high)
+        else:
+            filled = tl.full((KEYS,), True, tl.int1)
+
+        if PAGE:
+            at = (_page_of(pages, block * KEYS, True, PAGE).to(tl.int32), kv_head, block * KEYS % PAGE, 0)
+        else:
+            at = (row, kv_head, key_start + block * KEYS, 0)
+        if TMA:
+            keys = k_tiles.load([at[0], at[1], at[2], at[3]]).reshape(KEYS, WIDTH)
+        else:
+            if PAGE % KEYS:  # the block spans pages
+                outer_index, inner_index = _page_of(pages, key, filled, PAGE).to(tl.int64), (key % PAGE).to(tl.int64)
+                k_base, v_base = k, v
+            else:
+                # A scalar for the block and constants for its keys, which keeps address arithmetic out of the loop.
+                k_base = k + (at[0].to(tl.int64) * k_strides[0] + at[2].to(tl.int64) * k_strides[1])
+                v_base = v + (at[0].to(tl.int64) * v_strides[0] + at[2].to(tl.int64) * v_strides[1])
+                outer_index, inner_index = 0, tl.arange(0, KEYS).to(tl.int64)
+            present = filled[:, None]
+            if DIM < WIDTH:
+                present = present & (column < DIM)[None, :]
+            k_rows = k_base + (outer_index * k_strides[0] + inner_index * k_strides[1])
+            keys = tl.load(k_rows[:, None] + (column * k_strides[3])[None, :], mask=present, other=0.0)
+
+        scores = dot(q, keys.T, tl.zeros((q.shape[0], KEYS), tl.float32))
+        if CAP != "none":
+            scores = _tanh(scores * inner, q.dtype)
+        if MASKED:
+            seen = (key[None, :] >= low[:, None]) & (key[None, :] < high[:, None])
+            if key_mask is not None:
+                seen = seen & (tl.load(key_mask + key, mask=filled, other=0) != 0)[None, :]
+            scores = tl.where(seen, scores, float("-inf"))
+        if CAP == "bounded":
+            weights = narrow(tl.exp2(scores * outer), q.dtype)
+            total += tl.sum(weights.to(tl.float32), 1)  # of the rounded weights, or a lone key would not weigh 1
+        else:
+            new_top = tl.maximum(top, tl.max(scores, 1) * outer)
+            base = new_top
+            if MASKED:
+                base = tl.where(new_top == float("-inf"), 0.0, new_top)
+            exact, kept = tl.exp2(scores * outer - base[:, None]), tl.exp2(top - base)
+            weights = narrow(exact, q.dtype)
+            weighted, total, top = weighted * kept[:, None], total * kept + tl.sum(exact, 1), new_top
+
+        if TMA:
+            values = v_tiles.load([at[0], at[1], at[2], at[3]]).reshape(KEYS, WIDTH)
+        else:
+            v_rows = v_base + (outer_index * v_strides[0] + inner_index * v_strides[1])
+            values = tl.load(v_rows[:, None] + (column * v_strides[3])[None, :], mask=present, other=0.0)
+        weighted = dot(weights, values, weighted)
+    return weighted, total, top
+
+
+@triton.jit
+def _with_value_offset(
+    result: tl.tensor, sees: tl.tensor, offset: tl.tuple, sequence: tl.tensor, kv_head: tl.tensor, column: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if offset[0] is not None:
+        at, steered = _offset_rows(offset, sequence, kv_head, DIM)
+        vector = tl.load(at + column, mask=steered & (column < DIM), other=0.0).to(tl.float32)
+        result += tl.where(sees[:, None], vector[None, :], 0.0)
+    return result
+
+
+_RUN_TIME = [
+    "queries", "keys", "row_tiles", "splits", "left", "right", "count_stride", "first_sequence_stride",
+    "first_query_stride", "mask_stride", "table_stride", "page_count", "positions", "q_mask_stride", "v_mask_stride",
+]  # fmt: skip
+
+
+@triton.jit(do_not_specialize=_RUN_TIME, do_not_specialize_on_alignment=["key_mask"])
+def attention_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    k_tiles: tl.tensor, v_tiles: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, row_tiles: tl.tensor, splits: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor,
+    key_count: tl.tensor, count_stride: tl.tensor,
+    first_key: tl.tensor, first_sequence_stride: tl.tensor, first_query_stride: tl.tensor,
+    key_mask: tl.tensor, mask_stride: tl.tensor, first_gap: tl.tensor, query_starts: tl.tensor, key_starts: tl.tensor,
+    block_table: tl.tensor, table_stride: tl.tensor, cache_rows: tl.tensor, page_count: tl.tensor,
+    q_offset: tl.tensor, q_offset_stride: tl.tensor, q_mask: tl.tensor, q_mask_stride: tl.tensor,
+    v_offset: tl.tensor, v_offset_stride: tl.tensor, v_mask: tl.tensor, v_mask_stride: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, positions: tl.tensor, fixed_position: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, PACK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    PAGE: tl.constexpr, CAP: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES_ONLY: tl.constexpr, RAGGED: tl.constexpr,
+) -> None:  # fmt: skip
+    """``queries`` and ``keys`` are the lengths of q's and k's rows; ``left`` and ``right`` are huge, not -1, for all.
+
+    With ``log_totals``, ``splits`` programs share a tile's keys and ``out`` takes their float32 partial results.
+    """
+    # Heads vary fastest, so that they share keys in L2. The last rows, which see the most keys, go first.
+    program = tl.program_id(0)
+    first_head, program = program % (HEADS // PACK) * PACK, program // (HEADS // PACK)
+    split, program = program % splits, program // splits
+    row_tile, sequence = row_tiles - 1 - program % row_tiles, program // row_tiles
+    kv_head = first_head // GROUP
+
+    q_row, query_start, query_count = sequence, sequence * 0, queries
+    if query_starts is not None:
+        q_row = sequence * 0
+        query_start = tl.maximum(tl.load(query_starts + sequence).to(tl.int32), 0)
+        query_count = tl.minimum(tl.load(query_starts + sequence + 1).to(tl.int32), queries) - query_start
+        if row_tile * ROWS >= query_count * PACK:
+            return
+    k_row, key_start, count = q_row, sequence * 0, keys
+    if key_starts is not None:
+        begin, end = tl.load(key_starts + sequence).to(tl.int32), tl.load(key_starts + sequence + 1).to(tl.int32)
+        count = end - begin
+        if not PAGE:
+            key_start = tl.maximum(begin, 0)
+    if key_count is not None:
+        count = tl.load(key_count + sequence * count_stride).to(tl.int32)
+    count = tl.minimum(count, keys - key_start)
+    if cache_rows is not None:
+        k_row = tl.minimum(tl.maximum(tl.load(cache_rows + sequence).to(tl.int32), 0), page_count - 1)
+
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    real = row < query_count * PACK
+    token = tl.minimum(row // PACK, query_count - 1)  # spare rows repeat the last query, and are not stored
+    if PACK == 1:
+        head = first_head + tl.zeros((1,), tl.int32)
+    else:
+        head = first_head + row % PACK
+    own_key = token + (count - query_count)
+    low, high = tl.maximum(own_key - left, 0), tl.minimum(own_key + right + 1, count)
+    if first_key is not None:
+        at = first_key + sequence.to(tl.int64) * first_sequence_stride + token * first_query_stride
+        low = tl.maximum(low, tl.load(at).to(tl.int32))
+    tile_low, tile_high = tl.min(low), tl.maximum(tl.max(high), 0)
+
+    column = tl.arange(0, WIDTH)
+    q_rows = q + q_row.to(tl.int64) * q_strides[0] + (query_start + token).to(tl.int64) * q_strides[1]
+    q_rows += head.to(tl.int64) * q_strides[2]
+    tile = tl.load(q_rows[:, None] + (column * q_strides[3])[None, :], mask=(column < DIM)[None, :], other=0.0)
+    if q_offset is not None:
+        position = own_key
+        if fixed_position is not None:
+            position = tl.load(fixed_position + sequence).to(tl.int32) + tl.zeros((ROWS,), tl.int32)
+        vectors, steered = _offset_rows((q_offset, q_offset_stride, q_mask, q_mask_stride), sequence, head, DIM)
+        shift = _load_turned(vectors, 1, steered, position, (cos, sin, positions), DIM, WIDTH, ROTARY_DIM, INTERLEAVED)
+        tile = narrow(tile.to(tl.float32) + shift, q.dtype.element_ty)
+
+    first, last = tile_low // KEYS, tl.where(tile_high > tile_low, tl.cdiv(tile_high, KEYS), tile_low // KEYS)
+    if log_totals is not None:
+        share = tl.cdiv(last - first, splits)
+        first = tl.minimum(first + split * share, last)
+        last = tl.minimum(first + share, last)
+    table, mask = block_table, key_mask
+    if PAGE:
+        table = block_table + sequence.to(tl.int64) * table_stride
+    if key_mask is not None:
+        mask = key_mask + sequence.to(tl.int64) * mask_stride
+    k_head, v_head = k + kv_head.to(tl.int64) * k_strides[2], v + kv_head.to(tl.int64) * v_strides[2]
+    source = (k_head, v_head, k_strides, v_strides, k_tiles, v_tiles, k_row, kv_head, key_start, (table, page_count))
+    bounds = (low, high, tile_low, tile_high, mask)
+    if CAP == "none":
+        factors = (scale, scale * LOG2_E)
+    else:
+        factors = (scale / softcap, softcap * LOG2_E)
+    state = (
+        tl.zeros((ROWS, WIDTH), tl.float32),
+        tl.zeros((ROWS,), tl.float32),
+        tl.full((ROWS,), float("-inf"), tl.float32),
+    )
+
+    TMA: tl.constexpr = k_tiles is not None
+    inside, inner_count = last, last * 0
+    if not EDGES_ONLY:
+        solid = tl.min(high)
+        if first_gap is not None:
+            solid = tl.minimum(solid, tl.load(first_gap + sequence).to(tl.int32))
+        inside = tl.minimum(tl.maximum(tl.cdiv(tl.max(low), KEYS), first), last)
+        inner_count = tl.maximum(tl.minimum(solid // KEYS, last) - inside, 0)
+        state = _sweep(
+            state, tile, source, bounds, factors, inside, inner_count, 0, 0, KEYS, DIM, PAGE, CAP, False, TMA
+        )
+    # TMA cannot mask, and a garbage value would spoil the sum even at a weight of 0.
+    weighted, total, top = _sweep(
+        state, tile, source, bounds, factors, first, last - first - inner_count, inside - first, inner_count,
+        KEYS, DIM, PAGE, CAP, True, TMA and not RAGGED,
+    )  # fmt: skip
+
+    sees = total != 0
+    result = weighted * (1 / tl.where(sees, total, 1.0))[:, None]
+    slot = ((q_row.to(tl.int64) * queries + query_start + token) * HEADS + head) * splits + split
+    stored = real[:, None] & (column < DIM)[None, :]
+    if log_totals is not None:
+        log_total = tl.log2(tl.where(sees, total, 1.0))
+        if CAP != "bounded":
+            log_total += top
+        tl.store(log_totals + slot, tl.where(sees, log_total, float("-inf")), mask=real)
+    else:
+        offset = (v_offset, v_offset_stride, v_mask, v_mask_stride)
+        result = narrow(_with_value_offset(result, sees, offset, sequence, kv_head, column, DIM), out.dtype.element_ty)
+    tl.store(out + (slot * DIM)[:, None] + column[None, :], result, mask=stored)
+
+
+@triton.jit(do_not_specialize=["queries", "splits", "v_mask_stride"])
+def combine_kernel(
+    partials: tl.tensor, log_totals: tl.tensor, out: tl.tensor, queries: tl.tensor, splits: tl.tensor,
+    v_offset: tl.tensor, v_offset_stride: tl.tensor, v_mask: tl.tensor, v_mask_stride: tl.tensor,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Weighs the splits of one query and head by their totals."""
+    slot = tl.program_id(0)
+    split, column = tl.arange(0, SPLITS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    at = slot.to(tl.int64) * splits + split
+    logs = tl.load(log_totals + at, mask=split < splits, other=float("-inf"))
+    present = (split < splits)[:, None] & (column < DIM)[None, :]
+    parts = tl.load(partials + (at * DIM)[:, None] + column[None, :], mask=present, other=0.0)
+    top = tl.max(logs, keep_dims=True)
+    weights = tl.exp2(logs - tl.where(top == float("-inf"), 0.0, top))
+    total = tl.sum(weights, keep_dims=True)
+    sees = total != 0
+    result = tl.sum(parts * weights[:, None], 0, keep_dims=True) / tl.where(sees, total, 1.0)[:, None]
+    offset = (v_offset, v_offset_stride, v_mask, v_mask_stride)
+    result = _with_value_offset(result, sees, offset, slot // HEADS // queries, slot % HEADS // GROUP, column, DIM)
+    tl.store(
+        out + slot.to(tl.int64) * DIM + column[None, :],
+        narrow(result, out.dtype.element_ty),
+        mask=(column < DIM)[None, :],
+    )
+
+
+@triton.jit(
+    do_not_specialize=["queries", "new_keys", "keys", "count_stride", "table_stride", "page_count", "positions"]
+)
+def append_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
+    q_out: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache_strides: tl.tuple,
+    queries: tl.tensor, new_keys: tl.tensor, keys: tl.tensor, key_count: tl.tensor, count_stride: tl.tensor,
+    block_table: tl.tensor, table_stride: tl.tensor, cache_rows: tl.tensor, page_count: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, positions: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
+    ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, FIXED_POSITION: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turns ``ROWS`` heads of one token's query and key, and writes its key and value to the cache."""
+    tokens = tl.maximum(queries, new_keys)
+    sequence, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
+    head, column = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.arange(0, WIDTH)
+    count = tl.load(key_count + sequence * count_stride)
+    key, rotary, in_head = count + token, (cos, sin, positions), (column < DIM)[None, :]
+    position = key + tl.zeros((1,), tl.int64)
+
+    if ROTARY_DIM:
+        present = (head < HEADS) & (token < queries)
+        rows = q + sequence * q_strides[0] + token * q_strides[1] + head * q_strides[2]
+        q_position = position - token if FIXED_POSITION else position
+        turned = _load_turned(rows, q_strides[3], present, q_position, rotary, DIM, WIDTH, ROTARY_DIM, INTERLEAVED)
+        target = q_out + (((sequence * queries + token) * HEADS + head) * DIM)[:, None] + column[None, :]
+        tl.store(target, narrow(turned, q_out.dtype.element_ty), mask=present[:, None] & in_head)
+
+    fits = (token < new_keys) & (key >= 0) & (key < keys)
+    present = (head < KV_HEADS) & fits
+    row, inner = sequence, key
+    if PAGE:
+        row, inner = (
+            _page_of((block_table + sequence * table_stride, page_count), key, fits, PAGE).to(tl.int64),
+            key % PAGE,
+        )
+    if cache_rows is not None:
+        row = tl.minimum(tl.maximum(tl.load(cache_rows + sequence), 0), page_count - 1).to(tl.int64)
+    for part in tl.static_range(2):
+        new, strides = (k, v)[part], (k_strides, v_strides)[part]
+        cache, steps = (k_cache, v_cache)[part], (k_cache_strides, v_cache_strides)[part]
+        rows = new + sequence * strides[0] + token * strides[1] + head * strides[2]
+        turned = _load_turned(
+            rows, strides[3], present, position, rotary, DIM, WIDTH, ROTARY_DIM * (1 - part), INTERLEAVED
+        )
+        target = cache + (row * steps[0] + inner * steps[1] + head * steps[2])[:, None] + (column * steps[3])[None, :]
+        tl.store(target, narrow(turned, cache.dtype.element_ty), mask=present[:, None] & in_head)
