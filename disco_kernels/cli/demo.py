@@ -18,7 +18,9 @@ QUESTIONS = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=MODEL, help="a LLaMA or Gemma 2 model (default: %(default)s)")
-    parser.add_argument("--backend", default="auto", help="auto, cuda, triton, cublas or torch (default: %(default)s)")
+    parser.add_argument(
+        "--backend", default="auto", help="auto, cuda, triton, cublas, flash-attn or torch (default: %(default)s)"
+    )
     parser.add_argument("--prompt", action="append", help="a question of your own; may be repeated")
     add_device_arguments(parser)
 

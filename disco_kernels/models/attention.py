@@ -6,13 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..kernels.attention import Scoring
+from ..kernels.attention import Attention, Scoring
 from ..kernels.qkv import Epilogue, Triple
-from ..kernels.reference import attention as reference
+from ..kernels.reference import dense_attention as reference
 from ..ops import attention_routes, qkv_routes
 from ..ops.backends import BackendUnavailable
 from . import forward_pass
 from .families import CACHE_ARGUMENT, FAMILIES, Family
+from .key_layout import Keys, keys_by_layer
 from .plain import call_linear, is_plain_linear
 from .state import PatchState
 
@@ -22,6 +23,7 @@ class SteeredAttention(nn.Module):
 
     family: Family
     disco_state: PatchState
+    disco_position: int
     config: Any
     layer_idx: int
     head_dim: int
@@ -42,35 +44,40 @@ class SteeredAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         cache = kwargs.pop(CACHE_ARGUMENT, past_key_values)
         batch, tokens, _ = hidden_states.shape
-        device, layer = hidden_states.device, self.layer_idx
+        device, position = hidden_states.device, self.disco_position
         current = kwargs.pop(forward_pass.KEYWORD, None)
         if current is not None:
-            keys = None if current.keys is None else current.keys[layer]
+            keys = current.keys[position] if current.keys and forward_pass.is_placeholder(attention_mask) else None
         else:
             current, keys = self._stand_alone(hidden_states, attention_mask, cache, kwargs)
 
-        q, k, v = self.project(hidden_states, current.epilogue(layer, self.head_dim, *position_embeddings, device))
+        q, k, v = self.project(hidden_states, current.epilogue(position, self.head_dim, *position_embeddings, device))
         if cache is not None:
             extra = {"kwargs": kwargs} if CACHE_ARGUMENT == "cache" else {}
-            k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), layer, **extra)
+            k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx, **extra)
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         out, weights = self._attend(q, k, v, keys, attention_mask, kwargs)
         return call_linear(self.o_proj, out.reshape(batch, tokens, -1)), weights
 
     def _stand_alone(
         self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]
-    ) -> tuple[forward_pass.ForwardPass, forward_pass.Keys | None]:
+    ) -> tuple[forward_pass.ForwardPass, Keys | None]:
         """For a call that did not come through the decoder's hook."""
         batch, tokens, _ = x.shape
-        positions, layer = kwargs.get("position_ids"), self.layer_idx
-        current = forward_pass.steering_for(self.disco_state, batch, tokens, x.device, None, positions, cache, layer)
+        state, current = self.disco_state, forward_pass.ForwardPass({}, None)
+        if state.block is not None:
+            numbers = None
+            if state.block.start is not None:
+                past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+                numbers = forward_pass.token_numbers(tokens, past, mask, kwargs.get("position_ids"), x.device)
+            current = forward_pass.ForwardPass(*state.block.select(batch, numbers, x.device))
         if mask is not None or kwargs.get("is_causal") is False or not forward_pass.replaces_attention(self.config):
             return current, None
-        return current, forward_pass.keys_of_layer(cache, layer, tokens, None, x.device)
+        return current, keys_by_layer(cache, [self.layer_idx], tokens, None, x.device, state.backend)[0]
 
     def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
         """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
-        backend = self.disco_state.backend
+        backend = self.disco_state.qkv_backend
         q, k, v = self.q_proj, self.k_proj, self.v_proj
         if is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x):
             return qkv_routes.qkv_steer(x, (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias), epilogue, backend)
@@ -88,7 +95,7 @@ class SteeredAttention(nn.Module):
         return Scoring(self.scaling, softcap or 0.0, window - 1 if window else -1, 0)
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, keys: forward_pass.Keys | None, mask: Any, kwargs: dict[str, Any]
+        self, q: Tensor, k: Tensor, v: Tensor, keys: Keys | None, mask: Any, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         scoring = self.scoring()
         dropout = self.attention_dropout if self.training else 0.0
@@ -101,7 +108,9 @@ class SteeredAttention(nn.Module):
             if keys.keep is not None:
                 k, v = k[:, : keys.keep], v[:, : keys.keep]
             if not needs_matrix:
-                return attention_routes.attend(q, k, v, scoring, layout), None
+                return attention_routes.attend(
+                    q, k, v, Attention(scoring, layout), self.disco_state.attention_backend
+                ), None
             mask = reference.visible(scoring, layout, q.shape[1], k.shape[1], q.device)
         elif not forward_pass.replaces_attention(self.config) or not _is_dense(mask, self.config):
             return self._attend_as_configured(q, k, v, mask, scoring, dropout, kwargs)

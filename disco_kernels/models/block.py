@@ -2,50 +2,28 @@
 
 import hashlib
 import operator
-import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..steering.table import Offsets, OffsetTable
+from .cache_stamp import NEVER, Origin, Stamp
 from .state import ensure, is_recording
 
 Start = int | Sequence[int] | Tensor
-_NEVER = 2**62
 
 _STALE_CACHE = (
     "this KV cache was filled under another steering, or none, and continuing it would all but erase the steering. "
-    "Fill the cache inside this steer block or, if it is unsteered on purpose, pass start= its length or more"
+    "Fill the cache inside this steer block or, if it is unsteered on purpose (as a learned prefix is), "
+    "pass start= its length or more"
 )
-
-
-class Origin:
-    """What a block leaves with the caches it fills. Values are tensors, so compiled code does not depend on them."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.open = False
-        self.digest = self.steered_from = torch.tensor(_NEVER, device=device)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
-        return self  # a copy of a cache came from the same block
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"open": False}
-
-
-class Stamp(NamedTuple):
-    """A cache's ``disco_stamp``: who last wrote to it, with which offsets, and how long it then was."""
-
-    origin: Origin
-    digest: Tensor
-    length: int | Tensor
 
 
 class Block:
     def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
-        self.thread = threading.get_ident()
+        self.generating: list[int] = []  # the threads inside `generate`, which repeats rows for beams
         self.captured = False
         self._starts = _as_starts(start)
         with torch.inference_mode(False):
@@ -86,10 +64,10 @@ class Block:
             raise ValueError(f"the steering has {self.rows} rows, one for each prompt, but the batch has {batch}")
 
     def select(
-        self, batch: int, token_numbers: Tensor | None, repeats: bool, device: torch.device
+        self, batch: int, token_numbers: Tensor | None, device: torch.device
     ) -> tuple[dict[str, Tensor], Tensor | None]:
         """The tables and slots for one forward pass. ``token_numbers`` is needed if there is a ``start``."""
-        table, recording = self.table, is_recording(device)
+        table, recording, repeats = self.table, is_recording(device), len(self.generating) > 0
         if torch.compiler.is_compiling():
             ensure(
                 (table.row_count == 1) | (batch % table.row_count == 0 if repeats else table.row_count == batch),
@@ -138,13 +116,12 @@ class Block:
         fits = (held <= self.starts_for(batch, device)).all() | ~self._steers
         if stamp is not None:
             fits = fits & (held <= stamp.origin.steered_from.to(device)).all()
-            untouched = length <= torch.as_tensor(stamp.length, device=device)
-            fits = fits | (untouched & (stamp.digest.to(device) == self.origin.digest))
+            if stamp.is_intact(cache):
+                fits = fits | (stamp.digest.to(device) == self.origin.digest)
         ensure(fits, _STALE_CACHE)
 
     def stamp(self, cache: Any) -> None:
-        length = cache.get_seq_length()
-        cache.disco_stamp = Stamp(self.origin, self.origin.digest, length + 0)  # a static cache counts in place
+        cache.disco_stamp = Stamp.of(cache, self.origin)
 
 
 def _as_starts(start: Start) -> list[int]:
@@ -153,6 +130,6 @@ def _as_starts(start: Start) -> list[int]:
         starts = [operator.index(value) for value in (values if isinstance(values, Sequence) else [values])]
     except TypeError as error:
         raise TypeError(f"start must be a whole number or one for each row, not {start!r}") from error
-    if not starts or min(starts) < 0 or max(starts) >= _NEVER:
+    if not starts or min(starts) < 0 or max(starts) >= NEVER:
         raise ValueError(f"start counts a row's tokens from 0, without its padding; it cannot be {start!r}")
     return starts

@@ -1,7 +1,9 @@
 """What is worked out once for a forward pass and read by every layer: offsets, slots and the layout of the keys."""
 
+import functools
+import weakref
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,27 +11,20 @@ from torch import Tensor
 from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
-from ..kernels.attention import Layout
 from ..kernels.qkv import Epilogue
 from .families import CACHE_ARGUMENT, cache_in
-from .state import PatchState, is_recording
+from .key_layout import Keys, keys_by_layer, packed_keys, text_starts
+from .state import PatchState
 
 KEYWORD = "disco_pass"
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
-
-
-class Keys(NamedTuple):
-    """The keys that a cache returns: how many of them to keep (None is all), and their layout."""
-
-    keep: int | None
-    layout: Layout
 
 
 @dataclass(eq=False)
 class ForwardPass:
     tables: dict[str, Tensor]
     slots: Tensor | None
-    keys: list[Keys] | None  # for each layer; None where Transformers or the user made the mask
+    keys: list[Keys] | None = None  # for each layer; None where only the mask can say which keys are seen
 
     def epilogue(self, layer: int, head_dim: int, cos: Tensor, sin: Tensor, device: torch.device) -> Epilogue:
         q, k, v = [self.tables[space][layer].to(device) if space in self.tables else None for space in "qkv"]
@@ -43,6 +38,10 @@ def replaces_attention(config: Any) -> bool:
     return name in (None, "eager", "sdpa", "flex_attention") or name.startswith("flash_attention_")
 
 
+def is_placeholder(mask: Any) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.numel() == 0)
+
+
 def before_decoder(
     decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[()], dict[str, Any]] | None:
@@ -53,6 +52,9 @@ def before_decoder(
         return None  # Transformers has the error for this
     state: PatchState = decoder.disco_state
     config, device = decoder.config, inputs.device
+    attentions = [layer.self_attn for layer in decoder.layers]
+    if [getattr(attention, "disco_position", None) for attention in attentions] != list(range(state.geometry.layers)):
+        raise RuntimeError("the model's layers have changed since it was patched; call patch again")
     batch, tokens = inputs.shape[:2]
     mask, positions, cache = kwargs.get("attention_mask"), kwargs.get("position_ids"), cache_in(kwargs)
     real = mask.to(device, torch.bool) if isinstance(mask, Tensor) and mask.ndim == 2 else None
@@ -60,95 +62,77 @@ def before_decoder(
         raise ValueError(f"the attention mask has {real.shape[0]} rows, but the batch has {batch}")
     ordinary_cache = cache is None or isinstance(cache, Cache)  # continuous batching has its own kind
     cache = cache if ordinary_cache else None
-    if state.block is not None and cache is not None:
-        state.block.check_cache(cache, real, batch)
-    current = steering_for(state, batch, tokens, device, real, positions, cache)
+    starts = None
+    if mask is None and positions is not None and cache is None and _honours_packing(decoder, kwargs):
+        starts = text_starts(positions.to(device))
+
+    current = ForwardPass({}, None)
+    if (block := state.block) is not None:
+        if cache is not None:
+            block.check_cache(cache, real, batch)
+        numbers: Any = None
+        if block.start is not None:
+            past = 0 if cache is None else cache.get_seq_length()
+            numbers = token_numbers(tokens, past, mask, positions, device) if ordinary_cache else positions
+            numbers = numbers if starts is None else numbers - starts
+        current = ForwardPass(*block.select(batch, numbers, device))
 
     causal = kwargs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
     if causal and ordinary_cache and replaces_attention(config) and (mask is None or real is not None):
-        if real is None and positions is not None and cache is None and _honours_packing(decoder, kwargs):
-            current.keys = [Keys(None, _packed(positions.to(device)))] * state.geometry.layers
+        if starts is None:
+            current.keys = keys_by_layer(cache, [a.layer_idx for a in attentions], tokens, real, device, state.backend)
         else:
-            current.keys = _keys_by_layer(cache, state.geometry.layers, tokens, _unless_all_real(real, tokens), device)
-        # Transformers passes any 4-D mask through untouched.
-        kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)
+            current.keys = packed_keys(starts, len(attentions), state.backend)
+        # A hook that takes keyword arguments may read or change the mask, so it gets Transformers' own.
+        if not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
+            kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
     kwargs[KEYWORD] = current
     return (), kwargs
 
 
 def after_decoder(decoder: Any, args: tuple[Any, ...], output: Any) -> None:
     """A forward hook that records on the cache which steering filled it."""
-    block = decoder.disco_state.block
-    if block is not None:
-        for value in output if isinstance(output, tuple) else output.values():
+    values = list(output if isinstance(output, tuple) else output.values())
+    if (block := decoder.disco_state.block) is not None:
+        for value in values:
             if isinstance(value, Cache):
                 block.stamp(value)
+    if _checkpoints(decoder) and not torch.compiler.is_compiling() and values[0].requires_grad:
+        values[0].register_hook(functools.partial(_check_still_patched, weakref.ref(decoder)))
 
 
-def steering_for(
-    state: PatchState,
-    batch: int,
-    tokens: int,
-    device: torch.device,
-    real: Tensor | None,
-    positions: Tensor | None,
-    cache: Any,
-    layer: int = 0,
-) -> ForwardPass:
-    block = state.block
-    if block is None:
-        return ForwardPass({}, None, None)
-    numbers = None
-    if block.start is not None:
-        numbers = torch.arange(tokens, device=device) + (0 if cache is None else cache.get_seq_length(layer))
-        if real is not None:
-            numbers = real.cumsum(1)[:, numbers.clamp(max=real.shape[1] - 1)] - 1
-        elif positions is not None:
-            numbers = positions.to(device)
-    return ForwardPass(*block.select(batch, numbers, state.generating > 0, device), None)
+def _check_still_patched(decoder: Any, gradient: Tensor) -> None:
+    if decoder() is not None and not hasattr(decoder(), "disco_state"):
+        raise RuntimeError(
+            "gradient checkpointing runs the layers again, but the model is no longer patched: "
+            "call backward inside the steer block, or call patch(model) before it"
+        )
 
 
-def keys_of_layer(cache: Any, layer: int, tokens: int, real: Tensor | None, device: torch.device) -> Keys:
-    """Must be called before the layer's cache is updated."""
-    length, dropped, past = tokens, 0, 0
-    if cache is not None:
-        (length, dropped), past = cache.get_mask_sizes(tokens, layer), cache.get_seq_length(layer)
-    used: Any = past + tokens - dropped
-    count = used.to(device).view(1) if isinstance(used, Tensor) else None
-    # Compiled code does not compare the two, which would cost a compilation on the step that fills the cache.
-    keep = None if count is not None or (not torch.compiler.is_compiling() and used == length) else used
-    if real is None:
-        return Keys(keep, Layout(count))
-    stop = dropped + (length if keep is None else keep)
-    return Keys(keep, Layout(count, key_mask=F.pad(real, (0, stop - real.shape[1]))[:, dropped:]))
+def token_numbers(tokens: int, past: Any, mask: Any, positions: Tensor | None, device: torch.device) -> Any:
+    """Each new token's number in its row, from 0 and without padding."""
+    index = torch.arange(tokens, device=device) + past
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    if mask is None:
+        return index
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return mask.to(device, torch.bool).cumsum(1)[:, index.clamp(max=mask.shape[1] - 1)] - 1
+    if isinstance(mask, Tensor) and not isinstance(past, Tensor) and past == 0:
+        own = mask[:, 0].diagonal(dim1=1, dim2=2).to(device)  # padding does not even see itself
+        return (own if own.dtype == torch.bool else own > -1e4).cumsum(1) - 1
+    if positions is None:
+        raise ValueError("start= cannot count a cache's tokens from this kind of attention mask; pass position_ids")
+    return positions.to(device)
 
 
-def _keys_by_layer(cache: Any, layers: int, tokens: int, real: Tensor | None, device: torch.device) -> list[Keys]:
-    sliding = [] if cache is None else list(cache.is_sliding)
-    sliding += [False] * (layers - len(sliding))
-    by_kind = {kind: keys_of_layer(cache, sliding.index(kind), tokens, real, device) for kind in set(sliding)}
-    return [by_kind[kind] for kind in sliding]
-
-
-def _unless_all_real(real: Tensor | None, tokens: int) -> Tensor | None:
-    # One wait for the GPU is worth a faster prefill, but not worth stalling a decode step.
-    if real is None or is_recording(real.device) or (tokens == 1 and not real.is_cpu):
-        return real
-    return None if real.all() else real
+def _checkpoints(decoder: Any) -> bool:
+    return bool(decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled())
 
 
 def _honours_packing(decoder: Any, kwargs: dict[str, Any]) -> bool:
     """Transformers reads restarting positions as packed sequences when it keeps no cache, or under FlashAttention."""
     use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    checkpointing = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
-    return not use_cache or checkpointing or "flash" in (decoder.config._attn_implementation or "")
-
-
-def _packed(positions: Tensor) -> Layout:
-    restarts = F.pad(positions.diff(dim=1) != 1, (1, 0))
-    if not is_recording(positions.device) and not restarts.any():
-        return Layout()
-    return Layout(first_key=(restarts * torch.arange(positions.shape[1], device=positions.device)).cummax(1).values)
+    return not use_cache or _checkpoints(decoder) or "flash" in (decoder.config._attn_implementation or "")
 
 
 def mask_for_generate(*, config: Any, attention_mask: Tensor | None, **arguments: Any) -> Any:
@@ -157,6 +141,5 @@ def mask_for_generate(*, config: Any, attention_mask: Tensor | None, **arguments
         return create_masks_for_generate(config=config, attention_mask=attention_mask, **arguments)
     if attention_mask is None:
         return None
-    layers = cache_in(arguments).layers
-    length = max(attention_mask.shape[1], *(layer.max_cache_len for layer in layers))
+    length = max(attention_mask.shape[1], *(layer.max_cache_len for layer in cache_in(arguments).layers))
     return F.pad(attention_mask.bool(), (0, length - attention_mask.shape[1]), value=True)

@@ -1,17 +1,16 @@
 """Swaps one model's attention for ours, and back."""
 
 import contextlib
-import functools
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import GenerationMixin
 
-from ..ops import qkv_routes
+from ..ops import attention_routes, qkv_routes
 from ..ops.backends import check_name, require
 from . import forward_pass
 from .attention import STEERED_CLASSES
@@ -19,7 +18,8 @@ from .families import Family, find_decoder, geometry_of
 from .state import PatchState
 
 Model = TypeVar("Model", bound=nn.Module)
-LOCK = threading.RLock()
+LOCK = threading.Condition()
+BACKENDS = tuple(dict.fromkeys((*qkv_routes.BACKENDS, *attention_routes.BACKENDS)))
 
 
 def patch(model: Model, backend: str = "auto") -> Model:
@@ -29,9 +29,10 @@ def patch(model: Model, backend: str = "auto") -> Model:
 
     Args:
         model: A LLaMA or Gemma 2 model from Transformers, with any head or adapter.
-        backend: "auto" picks by shape and device. "cuda", "triton", "cublas" or "torch" runs, or raises the reason.
+        backend: "auto" picks by shape and device. "cuda", "triton", "cublas", "flash-attn" or "torch" runs, or raises
+            with the reason. Where it has only the projection or only attention, "auto" does the other.
     """
-    check_name(backend, qkv_routes.BACKENDS)
+    check_name(backend, BACKENDS)
     decoder, family = find_decoder(model)
     require(backend, *home_of(decoder))
     with LOCK:
@@ -47,7 +48,7 @@ def unpatch(model: Model) -> Model:
         if (state := getattr(decoder, "disco_state", None)) is not None:
             if state.borrowers:
                 raise RuntimeError("the model cannot be unpatched inside a steer block, or while it is in use")
-            _remove(decoder, family)
+            _remove(model, decoder, family)
     return model
 
 
@@ -64,7 +65,7 @@ def borrowed(model: nn.Module) -> Iterator[PatchState]:
         with LOCK:
             state.borrowers -= 1
             if not state.borrowers and not state.permanent:
-                _remove(decoder, family)
+                _remove(model, decoder, family)
 
 
 def home_of(decoder: Any) -> tuple[torch.device, torch.dtype]:
@@ -77,48 +78,48 @@ def home_of(decoder: Any) -> tuple[torch.device, torch.dtype]:
 
 
 def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
+    attentions = [layer.self_attn for layer in decoder.layers]
+    for index, attention in enumerate(attentions):
+        _check_replaceable(attention, family, index)
+    if len(set(attentions)) < len(attentions):
+        raise ValueError("one attention module serves several layers, so their offsets cannot differ; copy it")
     state: PatchState | None = getattr(decoder, "disco_state", None)
     if state is None:
-        for index, layer in enumerate(decoder.layers):
-            _check_replaceable(layer.self_attn, family, index)
         state = decoder.disco_state = PatchState("auto", geometry_of(decoder))
-        for layer in decoder.layers:
-            layer.self_attn.disco_state = state
-            _change_class(layer.self_attn, STEERED_CLASSES[family.attention])
         state.hooks = [
             decoder.register_forward_pre_hook(forward_pass.before_decoder, with_kwargs=True),
             decoder.register_forward_hook(forward_pass.after_decoder),
         ]
+    state.geometry = geometry_of(decoder)
+    for position, attention in enumerate(attentions):
+        # Not `layer_idx`, which pruning or repeating layers leaves as it was.
+        attention.disco_state, attention.disco_position = state, position
+        _change_class(attention, STEERED_CLASSES[family.attention])
     for module in model.modules():
-        if isinstance(module, GenerationMixin) and not any(module is known for known, _ in state.generators):
-            _adapt_generation(module, state)
+        if isinstance(module, GenerationMixin):
+            module.__dict__.setdefault("create_masks_for_generate", forward_pass.mask_for_generate)
     return state
 
 
-def _remove(decoder: Any, family: Family) -> None:
-    state = decoder.disco_state
-    for hook in state.hooks:
+def _remove(model: nn.Module, decoder: Any, family: Family) -> None:
+    for hook in decoder.__dict__.pop("disco_state").hooks:
         hook.remove()
-    for module, replaced in state.generators:
-        for name, previous in replaced.items():
-            ours = module.__dict__.get(name)
-            if getattr(ours, "func", ours) in (_generate, forward_pass.mask_for_generate):
-                del module.__dict__[name]
-                module.__dict__.update({} if previous is None else {name: previous})
-    for layer in decoder.layers:
-        _change_class(layer.self_attn, family.attention)
-        del layer.self_attn.disco_state
-    del decoder.disco_state
+    for module in model.modules():
+        if module.__dict__.get("create_masks_for_generate") is forward_pass.mask_for_generate:
+            del module.create_masks_for_generate
+        if type(module) is STEERED_CLASSES[family.attention]:
+            _change_class(module, family.attention)
+            del module.disco_state, module.disco_position
 
 
 def _check_replaceable(attention: Any, family: Family, index: int) -> None:
-    if type(attention) is not family.attention:
+    if type(attention) not in (family.attention, STEERED_CLASSES[family.attention]):
         raise ValueError(
             f"layer {index}'s attention is a {type(attention).__name__}, not Transformers' "
             f"{family.attention.__name__}, and patching would drop whatever it does differently"
         )
     innermost = attention.__dict__.get("_old_forward", attention.forward)
-    if getattr(innermost, "__func__", None) is not family.attention.forward:
+    if getattr(innermost, "__func__", None) is not type(attention).forward:
         raise ValueError(
             f"another library has replaced the forward of layer {index}'s attention, so ours would not run"
         )
@@ -130,30 +131,6 @@ def _change_class(module: Any, cls: Any) -> None:
         if getattr(module.__dict__.get(name), "__func__", None) is type(module).forward:
             module.__dict__[name] = types.MethodType(cls.forward, module)
     module.__class__ = cls
-
-
-def _adapt_generation(module: Any, state: PatchState) -> None:
-    replaced = {name: module.__dict__.get(name) for name in ("generate", "create_masks_for_generate")}
-    state.generators.append((module, replaced))
-    inner = replaced["generate"] or functools.partial(type(module).generate, module)
-    module.generate = functools.partial(_generate, inner, state)
-    module.generate.__doc__ = type(module).generate.__doc__
-    module.create_masks_for_generate = forward_pass.mask_for_generate
-
-
-def _generate(generate: Callable[..., Any], state: PatchState, /, *args: Any, **kwargs: Any) -> Any:
-    """Checks the number of prompts while it is still known: beams and return sequences then repeat each row."""
-    candidates = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-    prompts = next((candidate for candidate in candidates if isinstance(candidate, torch.Tensor)), None)
-    if state.block is not None and prompts is not None:
-        state.block.check_batch(len(prompts), repeats=False)
-    with LOCK:
-        state.generating += 1
-    try:
-        return generate(*args, **kwargs)
-    finally:
-        with LOCK:
-            state.generating -= 1
 
 
 @contextlib.contextmanager

@@ -15,21 +15,37 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
+class Entry:
+    """An open block, or a stretch with no steering, and who opened it."""
+
+    block: Block | None
+    thread: int
+    task: Any
+
+
+@dataclass(eq=False)
 class PatchState:
-    """Shared by a decoder and its attention modules, as their ``disco_state``."""
+    """Shared by a decoder and its attention modules, as their ``disco_state``. It refers to no module in return."""
 
     backend: str
     geometry: Geometry
     permanent: bool = False  # asked for by ``patch``, not only borrowed
     borrowers: int = 0
-    block: Block | None = None
-    generating: int = 0  # calls of ``generate`` under way, which repeat rows for beams and return sequences
+    entries: list[Entry] = field(default_factory=list)
+    block: Block | None = None  # the last entry's
     hooks: list[Any] = field(default_factory=list)
-    generators: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # each with the attributes replaced
+
+    @property
+    def qkv_backend(self) -> str:
+        return "auto" if self.backend == "flash-attn" else self.backend
+
+    @property
+    def attention_backend(self) -> str:
+        return "auto" if self.backend in ("cuda", "cublas") else self.backend
 
     def __getstate__(self) -> dict[str, Any]:
         # No block will ever close on a copy of the model, so the copy must not be inside one.
-        return self.__dict__ | {"block": None, "borrowers": 0, "generating": 0}
+        return self.__dict__ | {"block": None, "entries": [], "borrowers": 0}
 
 
 def is_recording(device: torch.device) -> bool:

@@ -1,17 +1,21 @@
 """``steer``: a block inside which everything that calls the model is steered."""
 
+import asyncio
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers import GenerationMixin
 
 from ..steering import Steering
 from ..steering.table import Offsets, Strength, stored_strengths
 from .block import Block, Start
 from .families import find_decoder, geometry_of
 from .patching import LOCK, borrowed, home_of
-from .state import PatchState
+from .state import Entry, PatchState
 
 
 class Live:
@@ -41,20 +45,21 @@ def steer(
         **strengths: By space, such as ``q=3.0, v=0.5``: a number, or one for each row. A space that is not named is
             not steered. With none named, the strengths stored in the steering apply.
     """
-    steerings = list(steering) if isinstance(steering, (list, tuple)) else [steering]
-    if steering is None or not steerings or not all(each is None or isinstance(each, Steering) for each in steerings):
+    rows: list[Any] = list(steering) if isinstance(steering, (list, tuple)) else [steering]
+    if steering is None or not rows or not all(each is None or isinstance(each, Steering) for each in rows):
         raise TypeError(f"expected a Steering, or a list with a Steering or None for each row, not {steering!r}")
     decoder, _ = find_decoder(model)
     geometry = geometry_of(decoder)
-    rows: list[Steering | None] = [each if isinstance(each, Steering) else None for each in steerings]
     for each in dict.fromkeys(rows):
         if each is not None:
             each.validate(geometry)
     block = Block(Offsets(rows, strengths or stored_strengths(rows), geometry), start, *home_of(decoder))
     live = Live(block)
     try:
-        with borrowed(model) as state, entered(state, block):
+        with borrowed(model) as state, entered(state, block), _watching_generate(model, state):
             yield live
+            with LOCK:  # a streamer's thread must not finish its text unsteered
+                LOCK.wait_for(lambda: set(block.generating) <= {threading.get_ident()})
     finally:
         live._block = None
 
@@ -62,24 +67,72 @@ def steer(
 @contextlib.contextmanager
 def entered(state: PatchState, block: Block | None) -> Iterator[None]:
     """Puts a block, or no steering, in place of the one around it."""
+    entry = Entry(block, threading.get_ident(), _current_task())
     with LOCK:
-        outer = state.block
-        if outer is not None and outer.thread != threading.get_ident():
-            raise RuntimeError(
-                "another thread is steering this model, and a steering applies to every call of it. "
-                "Batch the requests, with one steering a row"
-            )
-        _switch(state, block)
+        for other in state.entries:
+            if other.thread != entry.thread or (other.task not in (None, entry.task) and not other.task.done()):
+                raise RuntimeError(
+                    "another thread or task is steering this model, and a steering applies to every call of it. "
+                    "Batch the requests, with one steering a row"
+                )
+        state.entries.append(entry)
+        _activate_last(state)
     try:
         yield
     finally:
         with LOCK:
-            _switch(state, outer)
+            state.entries.remove(entry)  # not always the last: generators can close out of order
+            _activate_last(state)
 
 
-def _switch(state: PatchState, block: Block | None) -> None:
+def _current_task() -> Any:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # no event loop
+        return None
+
+
+def _activate_last(state: PatchState) -> None:
     if state.block is not None:
         state.block.origin.open = False
-    state.block = block
-    if block is not None:
-        block.origin.open = True
+    state.block = state.entries[-1].block if state.entries else None
+    if state.block is not None:
+        state.block.origin.open = True
+
+
+@contextlib.contextmanager
+def _watching_generate(model: nn.Module, state: PatchState) -> Iterator[None]:
+    with LOCK:
+        generators: list[Any] = [module for module in model.modules() if isinstance(module, GenerationMixin)]
+        for module in generators:
+            if getattr(module.generate, "func", None) is not _generate:
+                wrapper = functools.partial(_generate, module, module.__dict__.get("generate"), state)
+                wrapper.__dict__.update(__name__="generate", __wrapped__=type(module).generate)
+                module.generate = wrapper
+    try:
+        yield
+    finally:
+        with LOCK:
+            for module in generators if len(state.entries) == 1 else []:
+                if getattr(module.generate, "func", None) is _generate:
+                    previous = module.__dict__.pop("generate").args[1]
+                    module.__dict__.update({} if previous is None else {"generate": previous})
+
+
+def _generate(module: Any, previous: Callable[..., Any] | None, state: PatchState, /, *args: Any, **kwargs: Any) -> Any:
+    """Checks the number of prompts while it is still known: beams and return sequences then repeat each row."""
+    generate = previous or functools.partial(type(module).generate, module)
+    if (block := state.block) is None:
+        return generate(*args, **kwargs)
+    candidates = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    prompts = next((candidate for candidate in candidates if isinstance(candidate, Tensor)), None)
+    if prompts is not None:
+        block.check_batch(len(prompts), repeats=False)
+    with LOCK:
+        block.generating.append(threading.get_ident())
+    try:
+        return generate(*args, **kwargs)
+    finally:
+        with LOCK:
+            block.generating.remove(threading.get_ident())
+            LOCK.notify_all()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import CompileConfig
+from transformers import CompileConfig, StaticCache
 
 import disco_kernels as dk
 from tests.support import BACKENDS, FAMILIES, TRITON, assert_same, hooked, padded, random_steering, tiny_model, tokens
@@ -89,3 +89,14 @@ def test_a_captured_forward_pass_follows_live_set(backend):
         assert_same(logits, model(ids).logits)
         with pytest.raises(ValueError, match="cannot grow"):
             live.set(v=[1.0] * 3)
+
+
+@pytest.mark.gpu
+def test_static_caches_outlive_the_cuda_graphs_of_generate():
+    model, ids = dk.patch(tiny_model()), tokens(1, 4)
+    steering, caches = random_steering(model), [StaticCache(model.config, max_cache_len=32) for _ in range(2)]
+    with dk.steer(model, steering, v=1.0):
+        truth = model.generate(ids, max_new_tokens=12)
+        begun = [model.generate(ids, max_new_tokens=6, past_key_values=cache) for cache in caches]
+    with dk.steer(model, steering, v=1.0):
+        assert torch.equal(model.generate(begun[0], max_new_tokens=6, past_key_values=caches[0]), truth)

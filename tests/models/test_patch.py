@@ -1,18 +1,32 @@
 """What Transformers' users do keeps working on a patched model."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, GPT2Config, LlamaForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 import disco_kernels as dk
 from disco_kernels.ops.backends import BackendUnavailable
-from tests.support import BACKENDS, DEVICE, FAMILIES, assert_same, hooked, padded, random_steering, tiny_model, tokens
+from tests.support import (
+    BACKENDS,
+    DEVICE,
+    FAMILIES,
+    assert_as_accurate,
+    assert_same,
+    hooked,
+    padded,
+    random_steering,
+    tiny_model,
+    tokens,
+)
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -214,4 +228,88 @@ def test_a_copy_is_patched_but_on_its_own(duplicate):
         twin = duplicate(model)
         assert torch.equal(twin(ids).logits, unsteered)
         assert not torch.equal(twin.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
-    assert snapshot(dk.unpatch(twin))[0] == plain and hasattr(model.model, "disco_state")
+    assert snapshot(dk.unpatch(twin))[0][1:] == plain[1:] and hasattr(model.model, "disco_state")
+
+
+@every_family
+@pytest.mark.parametrize("change", ["repeat", "prune"])
+@pytest.mark.parametrize("patched_before", [False, True])
+def test_offsets_follow_a_layers_place_in_the_stack(family, change, patched_before):
+    model = tiny_model(family, sliding_window=64) if family == "gemma2" else tiny_model()
+    layers, config = (dk.patch(model) if patched_before else model).model.layers, model.config
+    layers.insert(0, copy.deepcopy(layers[1])) if change == "repeat" else layers.pop(0)
+    config.num_hidden_layers = len(layers)
+    if family == "gemma2":
+        config.layer_types = ["full_attention"] * len(layers)
+    if patched_before:
+        with pytest.raises(RuntimeError, match="layers have changed"):
+            model(tokens(1, 3))
+    assert_steers_like_hooks(dk.unpatch(model), lambda model: model(tokens(2, 7), use_cache=False).logits)
+
+
+@every_family
+def test_a_hook_can_edit_the_mask(family):
+    def knock_out(module, args, kwargs):
+        kwargs["attention_mask"] = kwargs["attention_mask"].clone()
+        kwargs["attention_mask"][:, :, 3:, 2] = torch.finfo(torch.float32).min
+        return args, kwargs
+
+    model = tiny_model(family)
+    model.model.layers[1].self_attn.register_forward_pre_hook(knock_out, with_kwargs=True)
+    assert_steers_like_hooks(model)
+
+
+def test_a_patched_model_is_freed_without_the_garbage_collector():
+    model = dk.patch(tiny_model())
+    with dk.steer(model, random_steering(model), v=1.0):
+        model(tokens(1, 3))
+    weight = weakref.ref(model.model.layers[0].self_attn.q_proj.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@every_family
+@pytest.mark.parametrize("case", ["left", "right", "packed", "static"])
+def test_no_tokens_by_tokens_mask_is_built(family, case):
+    class Shapes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result):
+                assert sum(size >= 499 for size in result.shape) < 2, function
+            reads.append(function is torch.ops.aten._local_scalar_dense.default)
+            return result
+
+    inputs, counts = padded([499, 300], "right" if case == "right" else "left"), []
+    if case == "packed":
+        inputs = {
+            "input_ids": tokens(1, 499),
+            "position_ids": torch.arange(499, device=DEVICE)[None] % 200,
+            "use_cache": False,
+        }
+    for layers in (2, 4):
+        model, reads = dk.patch(tiny_model(family, num_hidden_layers=layers)), []
+        with Shapes():
+            if case == "static":
+                model.generate(**inputs, max_new_tokens=1, cache_implementation="static")
+            else:
+                model(**inputs)
+        counts.append(sum(reads))
+    assert counts[0] == counts[1]  # so no layer waits for the device
+
+
+@every_family
+@pytest.mark.gpu
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_flash_attn_backend(family, side):
+    pytest.importorskip("flash_attn")
+    model, inputs = tiny_model(family).half(), padded([9, 4], side)
+    steering, real = random_steering(model), inputs["attention_mask"].bool()
+    with hooked(model, steering, q=1.0, v=0.5):
+        plain, truth = model(**inputs).logits[real], model.float()(**inputs).logits[real]
+    with dk.steer(dk.patch(model.half(), "flash-attn"), steering, q=1.0, v=0.5):
+        assert_as_accurate(model(**inputs).logits[real], plain, truth.double(), 3)

@@ -1,5 +1,7 @@
+import asyncio
 import copy
 import threading
+import time
 
 import pytest
 import torch
@@ -274,6 +276,14 @@ class TestCaches:
         with pytest.raises(ValueError, match="KV cache"):
             self.go_on(cache, v=1.0)
 
+    def test_a_cache_that_was_reset_and_refilled_is_noticed(self, filled):
+        with dk.steer(self.model, self.steering, v=1.0):
+            cache = filled()
+        refilled = filled()
+        refilled.disco_stamp = cache.disco_stamp
+        with pytest.raises(ValueError, match="KV cache"):
+            self.go_on(refilled, v=1.0)
+
     def test_strength_zero_is_the_same_as_no_steering(self, filled):
         with dk.steer(self.model, self.steering, v=0.0):
             cache = filled()
@@ -379,3 +389,69 @@ def test_a_block_opened_in_inference_mode_can_be_set_outside_it():
     block.__exit__(None, None, None)
     with hooked(model, steering, v=2.0):
         assert_same(logits, model(ids).logits)
+
+
+def test_a_cropped_and_repeated_cache_is_still_the_blocks_own():
+    model, ids = tiny_model(), tokens(1, 8)
+    steering = random_steering(model)
+    with dk.steer(model, steering, v=1.0):
+        whole = model(ids)
+    cache = whole.past_key_values
+    cache.crop(-3)
+    cache.batch_repeat_interleave(2)
+    with dk.steer(model, steering, v=1.0):
+        assert_same(model(ids[:, 5:].repeat(2, 1), past_key_values=cache).logits[1], whole.logits[0, 5:])
+
+
+def test_start_counts_alike_however_the_model_is_called():
+    model, inputs = tiny_model(), padded([8, 5])
+    ids, real = inputs["input_ids"], inputs["attention_mask"].bool()
+    square = torch.ones(8, 8, dtype=torch.bool, device=DEVICE).tril() & real[:, None, None]
+    late = torch.arange(10, 18, device=DEVICE)[None]
+    with dk.steer(model, random_steering(model), v=1.0, start=3):
+        truth = model.model(**inputs)[0]
+        assert_same(model.model(ids, square)[0][real], truth[real])
+        assert_same(model.model.forward(**inputs)[0][real], truth[real])
+        assert_same(model.model(ids[:1], position_ids=late)[0], truth[:1])
+        packed = model.model(ids[:1].repeat(1, 2), position_ids=late.repeat(1, 2), use_cache=False)[0]
+        assert_same(packed[:, 8:], truth[:1])
+
+
+def test_concurrent_tasks_are_refused_and_blocks_may_close_out_of_order():
+    model, ids = dk.patch(tiny_model()), tokens(1, 4)
+    steering, unsteered = random_steering(model), model(ids).logits
+
+    async def request():
+        with dk.steer(model, steering, v=1.0):
+            await asyncio.sleep(0)
+
+    async def both():
+        return await asyncio.gather(request(), request(), return_exceptions=True)
+
+    first, second = asyncio.run(both())
+    assert first is None and "another thread or task" in str(second)
+    blocks = [dk.steer(model, steering, v=strength) for strength in (1.0, 2.0)]
+    for block in blocks:
+        block.__enter__()
+    for block in blocks:
+        block.__exit__(None, None, None)
+    assert torch.equal(model(ids).logits, unsteered) and "generate" not in vars(model)
+
+
+def test_a_block_waits_for_a_generation_that_began_in_it():
+    model, ids, begun, results = tiny_model(), tokens(1, 4), threading.Event(), []
+
+    def dawdle(input_ids, scores):
+        begun.set()
+        time.sleep(0.01)
+        return scores
+
+    with dk.steer(model, random_steering(model), v=2.0):
+        truth = model.generate(ids, max_new_tokens=8)
+        thread = threading.Thread(
+            target=lambda: results.append(model.generate(ids, max_new_tokens=8, logits_processor=[dawdle]))
+        )
+        thread.start()
+        assert begun.wait(60)
+    thread.join()
+    assert torch.equal(results[0], truth)

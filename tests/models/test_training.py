@@ -52,3 +52,12 @@ def test_attention_dropout_applies_only_in_training():
     model, ids = dk.patch(tiny_model(attention_dropout=0.5)), tokens(1, 9)
     assert torch.equal(model(ids).logits, model(ids).logits)
     assert not torch.equal(model.train()(ids).logits, model(ids).logits)
+
+
+def test_recomputing_after_a_borrowed_patch_is_gone_names_the_cause():
+    model, ids = tiny_model().train(), tokens(1, 5)
+    model.gradient_checkpointing_enable()
+    with dk.steer(model, random_steering(model), v=1.0):
+        loss = model(ids, labels=ids).loss
+    with pytest.raises(RuntimeError, match="no longer patched"):
+        loss.backward()
