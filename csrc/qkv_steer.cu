@@ -2,9 +2,14 @@
 //
 // Defined by the launcher, besides what row_pair.cuh needs: Offset, Angle, Slot, HALF, Q_PAIRS and KV_PAIRS.
 // A null bias, offset, slots, cos or kv_rows is absent.
+// `addresses`, if any, replaces the three offsets, k_out and v_out.
 #include "row_pair.cuh"
 
 template <class T> __device__ T pick(int part, T q, T k, T v) { return part == 0 ? q : part == 1 ? k : v; }
+
+// Caps the registers so that all the warps of an 8B model's projection are resident at once, with no second wave.
+// Two loads a row then keep about 50 KB in flight on each processor; four would spill.
+constexpr int RESIDENT_BLOCKS = TOKENS == 1 ? 8 : TOKENS == 2 ? 6 : 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer(
     const Element* x, const Element* q_weight, const Element* k_weight, const Element* v_weight,
@@ -13,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
     const Offset* q_offset, const Offset* k_offset, const Offset* v_offset, Size slot_count,
     const Slot* slots, Size slot_batch_stride, Size slot_token_stride,
     const Angle* cos, const Angle* sin, Size angle_batch_stride, Size angle_token_stride,
-    Element* q_out, Element* k_out, Element* v_out, const int* kv_rows, Size rows, Size tokens) {
+    Element* q_out, Element* k_out, Element* v_out, const int* kv_rows, const Size* addresses,
+    Size rows, Size tokens) {
   const RowPair warp;
   if (warp.pair >= Q_PAIRS + 2 * KV_PAIRS) return;
   const int part = (warp.pair >= Q_PAIRS) + (warp.pair >= Q_PAIRS + KV_PAIRS);
@@ -24,16 +30,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
   const bool has_token = warp.has_token(rows);
   const unsigned batch = unsigned(warp.row) / unsigned(tokens), token = unsigned(warp.row) % unsigned(tokens);
   const Slot slot = has_token && slots ? slots[batch * slot_batch_stride + token * slot_token_stride] : 0;
+  const Offset* table =
+      addresses ? reinterpret_cast<const Offset*>(addresses[part]) : pick(part, q_offset, k_offset, v_offset);
 
   float low = 0, high = 0, biases[2] = {}, offsets[2] = {}, c = 1, s = 0;
-  Size target = warp.row;
+  Element* out = nullptr;
   const Size stride = pick(part, q_stride, k_stride, v_stride);
   const Element* weights = pick(part, q_weight, k_weight, v_weight) + column * stride;
-  warp.multiply(x, x_stride, rows, weights, weights + HALF * stride, low, high, [&] {
+  warp.multiply<2>(x, x_stride, rows, weights, weights + HALF * stride, low, high, [&] {
     if (!has_token) return;
     if (const Element* bias = pick(part, q_bias, k_bias, v_bias))
       biases[0] = widen(bias[column]), biases[1] = widen(bias[column + HALF]);
-    if (const Offset* table = pick(part, q_offset, k_offset, v_offset); table && slot >= 0 && slot < slot_count) {
+    if (table && slot >= 0 && slot < slot_count) {
       const Offset* offset = table + Size(slot) * width + column;
       offsets[0] = widen(offset[0]), offsets[1] = widen(offset[HALF]);
     }
@@ -41,13 +49,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
       const Size angle = batch * angle_batch_stride + token * angle_token_stride + pair % HALF;
       c = widen(cos[angle]), s = widen(sin[angle]);
     }
-    if (kv_rows && part > 0) target = kv_rows[warp.row];
+    out = addresses && part > 0 ? reinterpret_cast<Element*>(addresses[2 + part]) : pick(part, q_out, k_out, v_out);
+    out += (kv_rows && part > 0 ? kv_rows[warp.row] : warp.row) * width + column;
   });
   if (!has_token) return;
 
   low = low + biases[0] + offsets[0];
   high = high + biases[1] + offsets[1];
-  Element* out = pick(part, q_out, k_out, v_out) + target * width + column;
   narrow(fmaf(low, c, -(high * s)), out[0]);
   narrow(fmaf(high, c, low * s), out[HALF]);
 }

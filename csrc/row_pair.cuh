@@ -6,9 +6,6 @@
 
 using Size = long long;  // every scalar argument is 64 bits wide, like a pointer
 
-// Caps the registers so that all the warps of an 8B model's projection are resident at once, with no second wave.
-constexpr int RESIDENT_BLOCKS = TOKENS == 1 ? 8 : TOKENS == 2 ? 6 : 4;
-
 struct alignas(VECTOR * sizeof(Element)) Packet { Element at[VECTOR]; };
 
 class RowPair {
@@ -22,7 +19,8 @@ class RowPair {
   __device__ bool has_token(Size rows) const { return lane < TOKENS && row < rows; }
 
   // `meanwhile` runs after the first step: the place to fetch what the epilogue will need.
-  template <class Meanwhile>
+  // UNROLL is the loads in flight for each row.
+  template <int UNROLL, class Meanwhile>
   __device__ void multiply(const Element* x, Size x_stride, Size rows, const Element* first, const Element* second,
                            float& first_result, float& second_result, Meanwhile meanwhile) const {
     const Packet* inputs[TOKENS];
@@ -36,14 +34,14 @@ class RowPair {
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
         // Past the end the last packet is read again: unconditional loads are all issued before the first is used.
-        const int i = start + 32 * u + lane, clamped = in_row(i) ? i : PACKETS - 1;
+        const int i = start + 32 * u + lane, clamped = in_row<UNROLL>(i) ? i : PACKETS - 1;
         a[u] = load_streaming(reinterpret_cast<const Packet*>(first) + clamped);
         b[u] = load_streaming(reinterpret_cast<const Packet*>(second) + clamped);
       }
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
         const int i = start + 32 * u + lane;
-        if (!in_row(i)) continue;
+        if (!in_row<UNROLL>(i)) continue;
 #pragma unroll
         for (int t = 0; t < TOKENS; ++t) {
           const Packet input = inputs[t][i];
@@ -68,8 +66,6 @@ class RowPair {
 
  private:
   static constexpr int PACKETS = HIDDEN / VECTOR;
-  // Loads in flight for each row. Two keep about 50 KB in flight on each processor; four would spill registers.
-  static constexpr int UNROLL = 2;
 
-  __device__ static bool in_row(int i) { return PACKETS % (32 * UNROLL) == 0 || i < PACKETS; }
+  template <int UNROLL> __device__ static bool in_row(int i) { return PACKETS % (32 * UNROLL) == 0 || i < PACKETS; }
 };

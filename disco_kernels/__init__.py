@@ -7,16 +7,31 @@ if TYPE_CHECKING:
     from . import ops
     from .data import Pair
     from .models import patch, steer, unpatch
+    from .runtime import answer_log_probabilities, generate, last_token_activations
     from .steering import Steering
     from .tuning import estimate
 
-__all__ = ["Pair", "Steering", "estimate", "ops", "patch", "steer", "unpatch"]
+__all__ = [
+    "Pair",
+    "Steering",
+    "answer_log_probabilities",
+    "estimate",
+    "generate",
+    "last_token_activations",
+    "ops",
+    "patch",
+    "steer",
+    "unpatch",
+]
 
 # Loaded on first use: Transformers takes seconds to import, and the ops and `--help` do not need it.
 _HOMES = {
     "Pair": "data",
     "Steering": "steering",
     "estimate": "tuning",
+    "answer_log_probabilities": "runtime",
+    "generate": "runtime",
+    "last_token_activations": "runtime",
     "patch": "models",
     "steer": "models",
     "unpatch": "models",

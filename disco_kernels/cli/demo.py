@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
     inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
     signs = list(SETTINGS.values()) * len(questions)
     with dk.steer(model, steering, q=[sign * Q for sign in signs], v=[sign * V for sign in signs]):
-        generated = model.generate(**inputs, max_new_tokens=40, do_sample=False, repetition_penalty=1.1)
+        generated = dk.generate(model, **inputs, max_new_tokens=40, do_sample=False, repetition_penalty=1.1)
     answers = iter(tokenizer.batch_decode(generated[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
     for question in questions:
         table.add_row(question, *(next(answers).strip() for _ in SETTINGS))

@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     key_starts: Tensor | None = None  # the same for keys; with a block table only their differences count
     block_table: Tensor | None = None  # [sequences, pages]: k and v are then [pages, page size, heads, head_dim]
     cache_rows: Tensor | None = None  # [sequences]: each one's batch row in k and v
+    addresses: Tensor | None = None  # as in the QKV op's outputs: where paged k and v are. Only Triton takes it
     max_queries: int = 0  # of one sequence, if they are packed
     max_keys: int = 0  # of one sequence, if that is known to be less than k and v could hold
     splits: int = 0  # how many programs share one sequence's keys; 0 leaves it to the kernel

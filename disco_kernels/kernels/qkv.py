@@ -28,6 +28,9 @@ class Outputs(NamedTuple):
     k: Tensor
     v: Tensor
     kv_rows: Tensor | None = None  # int32 [batch * tokens]: the row of k and v for each token, if they are a cache
+    # int64 [5], read when the kernel runs: the float32 q, k and v offset tables (0 is none), then k and v themselves.
+    # Each is 16-byte aligned. Only the GPU kernels take it.
+    addresses: Tensor | None = None
 
     @classmethod
     def empty(cls, like: Tensor, widths: Sequence[int], head_dim: int) -> "Outputs":
@@ -50,17 +53,18 @@ class FlatEpilogue(NamedTuple):
     angle_strides: tuple[int, int]
 
     @classmethod
-    def of(cls, epilogue: Epilogue, biases: OptionalTriple) -> "FlatEpilogue":
+    def of(cls, epilogue: Epilogue, biases: OptionalTriple, out: Outputs) -> "FlatEpilogue":
         cos, sin = epilogue.cos, epilogue.sin
         if cos is not None and sin is not None and (cos.stride() != sin.stride() or cos.stride(-1) != 1):
             cos, sin = cos.contiguous(), sin.contiguous()
         table = next((offset for offset in epilogue.offsets if offset is not None), None)
-        slots = None if table is None else epilogue.slots
+        slot_count = 2**31 - 1 if out.addresses is not None else 0 if table is None else table.shape[0]
+        slots = epilogue.slots if slot_count else None
         return cls(
             _contiguous(biases),
             _contiguous(epilogue.offsets),
             torch.float32 if table is None else table.dtype,
-            0 if table is None else table.shape[0],
+            slot_count,
             slots,
             broadcast_strides(slots),
             cos,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..kernels.attention import Attention, Scoring
-from ..kernels.qkv import Epilogue, Triple
+from ..kernels.qkv import Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.reference import dense_attention as reference
 from ..ops import attention_routes, qkv_routes
 from ..ops.backends import BackendUnavailable
@@ -78,15 +78,29 @@ class SteeredAttention(nn.Module):
     def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
         """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
         backend = self.disco_state.qkv_backend
+        if parameters := self._plain_parameters(x):
+            return qkv_routes.qkv_steer(x, *parameters, epilogue, backend)
+        return qkv_routes.steer_and_rotate((self.q_proj(x), self.k_proj(x), self.v_proj(x)), epilogue, backend)
+
+    def project_into(self, out: Outputs, x: Tensor, epilogue: Epilogue) -> None:
+        """The same with no gradients, straight into a cache."""
+        backend = self.disco_state.qkv_backend
+        if parameters := self._plain_parameters(x):
+            qkv_routes.qkv_steer_into(out, x, *parameters, epilogue, backend)
+        else:
+            qkv_routes.steer_and_rotate_into(out, (self.q_proj(x), self.k_proj(x), self.v_proj(x)), epilogue, backend)
+
+    def _plain_parameters(self, x: Tensor) -> tuple[Triple, OptionalTriple] | None:
+        """The projections' weights and biases, if a kernel may use them in place of calling the modules."""
         q, k, v = self.q_proj, self.k_proj, self.v_proj
         if is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x):
-            return qkv_routes.qkv_steer(x, (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias), epilogue, backend)
-        if backend == "cuda":
+            return (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias)
+        if self.disco_state.backend == "cuda":
             raise BackendUnavailable(
                 "the 'cuda' backend cannot run: it reads the weights of plain nn.Linear projections, and these "
                 "are wrapped, hooked or under autocast. Use backend='auto'"
             )
-        return qkv_routes.steer_and_rotate((q(x), k(x), v(x)), epilogue, backend)
+        return None
 
     def scoring(self) -> Scoring:
         family = self.family

@@ -3,8 +3,9 @@
 import hashlib
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from ..steering.table import Offsets, OffsetTable
 from .cache_stamp import NEVER, Origin, Stamp
 from .state import ensure, is_recording
 
-Start = int | Sequence[int] | Tensor
+Start = int | Sequence[int] | Tensor | np.ndarray
 
 _STALE_CACHE = (
     "this KV cache was filled under another steering, or none, and continuing it would all but erase the steering. "
@@ -25,9 +26,9 @@ class Block:
     def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
         self.generating: list[int] = []  # the threads inside `generate`, which repeats rows for beams
         self.captured = False
-        self._starts = _as_starts(start)
+        self.starts = _as_starts(start)
         with torch.inference_mode(False):
-            self.start = torch.tensor(self._starts, device=device) if any(self._starts) else None
+            self.start = torch.tensor(self.starts, device=device) if any(self.starts) else None
             self.origin = Origin(device)
         self._check_rows(offsets)
         self.table = OffsetTable(offsets, device, dtype)
@@ -44,19 +45,19 @@ class Block:
         self._describe()
 
     def _check_rows(self, offsets: Offsets) -> None:
-        if len(self._starts) > 1 and offsets.rows not in (1, len(self._starts)):
-            raise ValueError(f"there are {len(self._starts)} starts, but the steering has {offsets.rows} rows")
+        if len(self.starts) > 1 and offsets.rows not in (1, len(self.starts)):
+            raise ValueError(f"there are {len(self.starts)} starts, but the steering has {offsets.rows} rows")
 
     def _describe(self) -> None:
-        self.rows = max(self.table.offsets.rows, len(self._starts))
+        self.rows = max(self.table.offsets.rows, len(self.starts))
         self.learned = self.table.offsets.learned
-        digest = hashlib.sha256(self.table.fingerprint + str(self._starts).encode()).digest()
+        digest = hashlib.sha256(self.table.fingerprint + str(self.starts).encode()).digest()
         with torch.inference_mode(False):
             self.origin.digest = torch.tensor(int.from_bytes(digest[:7]), device=self.table.device)
             steers = self.learned or bool(self.table.nonzero_spaces)
             self._steers = torch.tensor(steers, device=self.table.device)
             if steers:
-                self.origin.steered_from = torch.tensor(min(self._starts), device=self.table.device)
+                self.origin.steered_from = torch.tensor(min(self.starts), device=self.table.device)
 
     def check_batch(self, batch: int, repeats: bool) -> None:
         """With ``repeats``, each row may have become several neighbouring rows."""
@@ -76,12 +77,8 @@ class Block:
         else:
             self.check_batch(batch, repeats)
             self.captured |= recording
-        if self.learned:
-            tables = {space: table.offsets.fold(space, table.device) for space in table.buffers}
-        elif recording:  # a space that is zero now may be set later
-            tables = dict(table.buffers)
-        else:
-            tables = {space: table.buffers[space] for space in table.nonzero_spaces}
+        # A space that is zero now may be set before a recording runs again.
+        tables = dict(table.buffers) if recording and not self.learned else self.tables()
         if torch.is_grad_enabled() and not self.learned:  # the backward pass may come after the next write
             tables = {space: buffer.clone() for space, buffer in tables.items()}
         if not recording and self.rows == 1 and self.start is None:
@@ -91,6 +88,18 @@ class Block:
             assert token_numbers is not None
             slots = torch.where(token_numbers >= self.starts_for(batch, device).unsqueeze(1), slots, -1)
         return tables, slots.int()
+
+    def tables(self) -> dict[str, Tensor]:
+        """The spaces that are steered now, each ``[layers, slots, heads, width]``."""
+        table = self.table
+        if self.learned:
+            return {space: table.offsets.fold(space, table.device).contiguous() for space in table.buffers}
+        return {space: table.buffers[space] for space in table.nonzero_spaces}
+
+    def for_rows(self, rows: np.ndarray) -> "Block":
+        """A block that steers a batch of those rows."""
+        starts = np.array(self.starts)[rows] if len(self.starts) > 1 else self.starts
+        return Block(self.table.offsets.of_rows(rows.tolist()), starts, self.table.device, self.table.dtype)
 
     def starts_for(self, batch: int, device: torch.device) -> Tensor:
         if self.start is None:
@@ -122,6 +131,36 @@ class Block:
 
     def stamp(self, cache: Any) -> None:
         cache.disco_stamp = Stamp.of(cache, self.origin)
+
+
+class RowPlan(NamedTuple):
+    """How a block steers some sequences, for code that runs the layers itself."""
+
+    offsets: Offsets | None
+    tables: dict[str, Tensor]
+    slots: np.ndarray  # for each sequence
+    starts: np.ndarray
+
+    @classmethod
+    def of(cls, block: Block | None, rows: np.ndarray) -> "RowPlan":
+        """``rows`` is each sequence's row in the block, and does not matter where the block has just one."""
+        if block is None:
+            return cls(None, {}, np.zeros_like(rows), np.zeros_like(rows))
+        offsets, starts = block.table.offsets, np.array(block.starts)
+        return cls(offsets, block.tables(), rows * (offsets.rows > 1), starts[rows * (len(starts) > 1)])
+
+    def is_current(self, block: Block | None) -> bool:
+        return self.offsets is (None if block is None else block.table.offsets)
+
+    def slots_of(self, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return np.where(positions >= self.starts[sequences], self.slots[sequences], -1)
+
+    def groups(self) -> list[int]:
+        """A number for each sequence, the same for those that are steered alike."""
+        settings = [None] if self.offsets is None else self.offsets.settings()
+        numbers: dict[Any, int] = {}
+        keys = zip((settings[slot] for slot in self.slots), self.starts.tolist(), strict=True)
+        return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def _as_starts(start: Start) -> list[int]:

@@ -17,27 +17,43 @@ CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(llama.LlamaAttention.fo
 
 @dataclass(frozen=True)
 class Family:
-    """Transformers' classes for a family, and the attributes in which its attention module keeps its settings."""
+    """Transformers' classes for a family, and the attributes in which they keep their parts and settings."""
 
     name: str
-    decoder: type
+    causal_lm: Any
+    decoder: Any
+    layer: Any
     attention: type[nn.Module]
     eager: Callable[..., Any]
-    softcap: str | None = None
+    mlp: Any
+    norm: Any
+    epsilon: str  # of a norm
+    norm_shift: float = 0.0  # added to a norm's weight
+    after_attention: str | None = None  # a layer's norms, besides input_layernorm
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+    softcap: str | None = None  # of an attention module
     window: str | None = None
+    final_softcap: str | None = None  # of the configuration
+
+
+def _family(name: str, module: Any, prefix: str, **settings: Any) -> Family:
+    suffixes = {
+        "causal_lm": "ForCausalLM", "decoder": "Model", "layer": "DecoderLayer", "attention": "Attention", "mlp": "MLP",
+        "norm": "RMSNorm",
+    }  # fmt: skip
+    classes = {role: getattr(module, prefix + suffix) for role, suffix in suffixes.items()}
+    return Family(name, eager=module.eager_attention_forward, **classes, **settings)
 
 
 FAMILIES = (
-    Family("LLaMA", llama.LlamaModel, llama.LlamaAttention, llama.eager_attention_forward),
-    Family(
-        "Gemma 2",
-        gemma2.Gemma2Model,
-        gemma2.Gemma2Attention,
-        gemma2.eager_attention_forward,
-        softcap="attn_logit_softcapping",
-        window="sliding_window",
+    _family("LLaMA", llama, "Llama", epsilon="variance_epsilon"),
+    _family(
+        "Gemma 2", gemma2, "Gemma2", epsilon="eps", norm_shift=1.0, after_attention="post_attention_layernorm",
+        before_mlp="pre_feedforward_layernorm", after_mlp="post_feedforward_layernorm",
+        softcap="attn_logit_softcapping", window="sliding_window", final_softcap="final_logit_softcapping",
     ),
-)
+)  # fmt: skip
 
 
 def find_decoder(model: nn.Module) -> tuple[Any, Family]:

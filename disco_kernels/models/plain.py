@@ -15,9 +15,12 @@ def is_unhooked(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
-        or all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
+        or has_global_hooks()
     )
+
+
+def has_global_hooks() -> bool:
+    return bool(all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks)
 
 
 def is_plain_linear(module: nn.Module, x: Tensor) -> bool:

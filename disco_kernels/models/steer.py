@@ -128,11 +128,19 @@ def _generate(module: Any, previous: Callable[..., Any] | None, state: PatchStat
     prompts = next((candidate for candidate in candidates if isinstance(candidate, Tensor)), None)
     if prompts is not None:
         block.check_batch(len(prompts), repeats=False)
-    with LOCK:
-        block.generating.append(threading.get_ident())
-    try:
+    with generating(block):
         return generate(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def generating(block: Block | None) -> Iterator[None]:
+    """Keeps the block from ending, and lets a batch repeat each of its rows."""
+    threads = [] if block is None else block.generating
+    with LOCK:
+        threads.append(threading.get_ident())
+    try:
+        yield
     finally:
         with LOCK:
-            block.generating.remove(threading.get_ident())
+            threads.remove(threading.get_ident())
             LOCK.notify_all()

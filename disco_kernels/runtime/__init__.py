@@ -1,1 +1,6 @@
-"""Runs a model fast over many sequences."""
+"""Runs a model fast: generation on CUDA graphs, and scoring with shared prefixes."""
+
+from .generation import generate
+from .scoring import answer_log_probabilities, last_token_activations
+
+__all__ = ["answer_log_probabilities", "generate", "last_token_activations"]

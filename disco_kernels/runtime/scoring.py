@@ -1,66 +1,94 @@
-"""Answers' log-probabilities and last-token activations, for many sequences."""
+"""Answers' log-probabilities and last-token activations for many sequences, with each common prefix computed once."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..models.families import find_decoder
-from ..models.patching import borrowed, home_of, in_eval_mode
+from ..models.patching import home_of
+from ..steering.spaces import check_space
+from . import passes
+from .memory import upload
 
-_TOKENS_AT_ONCE = 4096
+_LOGITS_AT_ONCE = 2**26
 
 
-def _batches(model: nn.Module, sequences: Sequence[Sequence[int]]) -> Iterator[tuple[list[int], Tensor]]:
-    """Sequences of like length, padded on the right, where causal attention never looks."""
-    device, _ = home_of(find_decoder(model)[0])
-    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-    while order:
-        count = max(1, _TOKENS_AT_ONCE // len(sequences[order[0]]))
-        indices, order = order[:count], order[count:]
-        rows = [torch.tensor(sequences[index]) for index in indices]
-        yield indices, nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
+@torch.no_grad()
+def answer_log_probabilities(
+    model: Any, sequences: Sequence[Sequence[int]], starts: Sequence[int], *, rows: Sequence[int] | None = None
+) -> list[Tensor]:
+    """For each sequence of token ids, the float32 log-probability of each token from its start on.
+
+    The ``steer`` block around the call applies. If it has several rows, ``rows`` says which one each sequence gets;
+    by default there is one sequence for each.
+    """
+    arrays, steering_rows = _checked(model, sequences, rows)
+    if len(starts) != len(arrays):
+        raise ValueError(f"there are {len(arrays)} sequences but {len(starts)} starts")
+    for index, (array, start) in enumerate(zip(arrays, starts, strict=True)):
+        if not 0 < start < len(array):
+            raise ValueError(f"sequence {index} has {len(array)} tokens, so its answer cannot start at {start}")
+    if not arrays:
+        return []
+    answers = [array[start:] for array, start in zip(arrays, starts, strict=True)]
+    targets, (device, _) = np.concatenate(answers), home_of(find_decoder(model)[0])
+    scores = torch.empty(len(targets), device=device, dtype=torch.float32)
+    size = max(1, _LOGITS_AT_ONCE // (1 if device.type == "cuda" else 8) // model.config.vocab_size)
+    # A last token predicts nothing, so it is not run: answers of one token then share everything.
+    run = passes.run(model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, ())
+    with contextlib.closing(run) as pieces:
+        for piece in pieces:
+            for first in range(0, piece.results[-1] + 1, size):
+                low, high = np.searchsorted(piece.results, [first, first + size])
+                wanted = piece.wanted[low:high]
+                into, result, target = upload(
+                    np.stack([wanted, piece.results[low:high] - first, targets[wanted]]), device
+                )
+                scores[into] = piece.logits(first, first + size).log_softmax(-1)[result, target]
+    return list(scores.cpu().split([len(answer) for answer in answers]))
 
 
 @torch.no_grad()
 def last_token_activations(
-    model: nn.Module, sequences: Sequence[Sequence[int]], spaces: Sequence[str]
+    model: Any, sequences: Sequence[Sequence[int]], spaces: Sequence[str], *, rows: Sequence[int] | None = None
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-    """Yields some sequences' indices with, for each space, float32 ``[sequences, layers, heads, width]``."""
+    """Yields some sequences' indices with, for each space, float32 ``[sequences, layers, heads, width]``.
+
+    A space is read before its own offset is added. ``rows`` is as for ``answer_log_probabilities``.
+    """
+    for space in spaces:
+        check_space(space)
+    arrays, steering_rows = _checked(model, sequences, rows)
+    if not arrays or not spaces:
+        return
+    with contextlib.closing(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces)) as pieces:
+        for piece in pieces:
+            for first in range(0, len(piece.wanted), 512):  # any number of equal sequences can share one result
+                results = torch.from_numpy(piece.results[first : first + 512])
+                yield piece.wanted[first : first + 512].tolist(), {s: t[results] for s, t in piece.activations.items()}
+
+
+def _checked(model: Any, sequences: Sequence[Any], rows: Sequence[int] | None) -> tuple[list[Any], np.ndarray]:
     decoder, _ = find_decoder(model)
-    inputs: list[Tensor] = []
-    with borrowed(model), in_eval_mode(model):
-        for indices, tokens in _batches(model, sequences):
-            last = (range(len(indices)), [len(sequences[index]) - 1 for index in indices])
-            inputs.clear()
-            with contextlib.ExitStack() as hooks:
-                for layer in decoder.layers:
-                    hook = layer.input_layernorm.register_forward_hook(lambda _, __, y, at=last: inputs.append(y[at]))
-                    hooks.enter_context(hook)
-                decoder(tokens, use_cache=False)
-            found = {}
-            for space in spaces:
-                attentions = (layer.self_attn for layer in decoder.layers)
-                read = [
-                    getattr(a, f"{space}_proj")(x).unflatten(-1, (-1, a.head_dim))
-                    for a, x in zip(attentions, inputs, strict=True)
-                ]
-                found[space] = torch.stack([y.to(tokens.device, torch.float32) for y in read], dim=1)
-            yield indices, found
-
-
-@torch.no_grad()
-def answer_log_probabilities(model: Any, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[Tensor]:
-    """For each sequence, the log-probability of each token from its start on."""
-    results: dict[int, Tensor] = {}
-    with borrowed(model), in_eval_mode(model):
-        for indices, tokens in _batches(model, sequences):
-            first = min(starts[index] for index in indices)
-            logits = model(tokens, use_cache=False, logits_to_keep=tokens.shape[1] - first + 1).logits
-            for row, index in enumerate(indices):
-                start, stop = starts[index], len(sequences[index])
-                answer = logits[row, start - first : stop - first].float()
-                results[index] = -nn.functional.cross_entropy(answer, tokens[row, start:stop], reduction="none").cpu()
-    return [results[index] for index in range(len(sequences))]
+    context, vocabulary = decoder.config.max_position_embeddings, decoder.config.vocab_size
+    arrays = [np.asarray(s.cpu() if isinstance(s, Tensor) else s) for s in sequences]
+    for index, array in enumerate(arrays):
+        if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":
+            raise ValueError(f"sequence {index} must be a list of token ids, and not an empty one")
+        if len(array) > context:
+            raise ValueError(f"sequence {index} has {len(array):,} tokens, beyond the model's context of {context:,}")
+        if not 0 <= array.min() <= array.max() < vocabulary:
+            raise ValueError(f"sequence {index} holds token ids outside the model's vocabulary of {vocabulary:,}")
+    block = getattr(getattr(decoder, "disco_state", None), "block", None)
+    if rows is None:
+        if block is not None and arrays:
+            block.check_batch(len(arrays), repeats=False)
+        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays))
+    chosen, count = np.asarray(rows, dtype=np.int64), 1 if block is None else block.rows
+    if chosen.shape != (len(arrays),) or ((chosen < 0) | (chosen >= count)).any():
+        raise ValueError(f"rows must give each of the {len(arrays)} sequences one of the steering's {count} rows")
+    return [array.astype(np.int64) for array in arrays], chosen

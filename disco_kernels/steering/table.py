@@ -47,6 +47,19 @@ class Offsets:
             raise ValueError(f"a {space!r} strength is set, but the steering has only {', '.join(self.spaces)} vectors")
         return strengths
 
+    def of_rows(self, rows: list[int]) -> "Offsets":
+        steerings = [self.steerings[row] for row in rows] if len(self.steerings) > 1 else self.steerings
+        present = {space for steering in steerings if steering for space in steering.vectors}
+        strengths = {
+            s: value[rows] if value.numel() > 1 else value for s, value in self.strengths.items() if s in present
+        }
+        return Offsets(steerings, strengths, self.geometry)
+
+    def settings(self) -> list[tuple[object, ...]]:
+        """For each row, its steering and strengths."""
+        columns = [value.expand(self.rows).tolist() for value in self.strengths.values()]
+        return list(zip(self.steerings * (self.rows // len(self.steerings)), *columns, strict=True))
+
     def fold(self, space: str, device: torch.device) -> Tensor:
         """One space's offsets, float32 ``[layers, rows, heads, width]``."""
         zero = torch.zeros(self.geometry.shape(space), device=device)
@@ -74,7 +87,7 @@ class OffsetTable:
 
     def __init__(self, offsets: Offsets, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self._dtype = dtype
+        self.dtype = dtype
         self.buffers: dict[str, Tensor] = {}  # [layers, capacity, heads, width]
         self.capacity = 0
         with torch.inference_mode(False):
@@ -87,8 +100,8 @@ class OffsetTable:
             folded = {space: offsets.fold(space, self.device) for space in offsets.spaces}
             peaks = {space: float(table.abs().max()) for space, table in folded.items()}
             for space, peak in peaks.items():
-                if not peak <= torch.finfo(self._dtype).max:
-                    raise ValueError(f"the {space!r} offsets reach {peak:.3g}, which is not finite in {self._dtype}")
+                if not peak <= torch.finfo(self.dtype).max:
+                    raise ValueError(f"the {space!r} offsets reach {peak:.3g}, which is not finite in {self.dtype}")
             if offsets.rows > self.capacity:
                 self._allocate(folded, offsets.rows)
             for space, table in folded.items():

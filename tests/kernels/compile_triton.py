@@ -11,7 +11,8 @@ import torch
 
 from disco_kernels.kernels import cards
 from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
-from disco_kernels.kernels.triton import attention, qkv
+from disco_kernels.kernels.layer import Norm
+from disco_kernels.kernels.triton import attention, layer, qkv
 from tests.kernels.offline import compiling_for
 from tests.ops.qkv_cases import kernel_arguments, make_case
 
@@ -75,6 +76,27 @@ def attention_launches(card):
             )
 
 
+def decode_step_launches(card):
+    """As a CUDA graph makes them, with the cache and offsets found by address."""
+    x, weights, biases, epilogue, out = kernel_arguments(make_case(**GEMMA, dtype=torch.bfloat16, device="cpu"))
+    index, addresses = torch.zeros(10, 4, dtype=torch.int32), torch.zeros(6, dtype=torch.int64)[1:]
+    out = out._replace(kv_rows=index[:, 0].clone(), addresses=addresses)
+    for _, tile in qkv.tiles_for(card, x.dtype):
+        if tile.load != "tma" or tile.columns == 256:
+            yield f"qkv by address {tile}", tile.load, partial(qkv.qkv_steer, x, weights, biases, epilogue, out, tile)
+    cache, layout = (
+        torch.empty(1, 64, 1, 256, dtype=x.dtype),
+        Layout(index[:, 0], block_table=index, addresses=addresses),
+    )
+    call = Attention(Scoring(0.1, 50.0, -1, 0), layout)
+    yield "attention by address", "pointer", partial(attention.attend, out.q.view(10, 1, 2, 256), cache, cache, call)
+    norm = Norm(x[0, 0], 1e-6, 1.0)
+    for update, before in (None, None), (x, None), (x, norm):
+        yield "add_norm", None, partial(layer.add_norm, x, update, before, norm)
+    for activation in ("SILU", "GELU_TANH"):
+        yield activation, None, partial(layer.gate, x, x, activation)
+
+
 def attention_lengths():
     for tokens in range(1, 201):
         q = torch.empty(1, tokens, 2, 64, dtype=torch.bfloat16)
@@ -91,7 +113,7 @@ def qkv_lengths():
 def main(capability):
     card = next(card for card in (cards.A100, cards.A6000, cards.H100) if card.capability == capability)
     report = {"limit": card.shared_memory, "kernels": [], "compilations": {}}
-    for name, expects, launch in [*qkv_launches(card), *attention_launches(card)]:
+    for name, expects, launch in [*qkv_launches(card), *attention_launches(card), *decode_step_launches(card)]:
         with compiling_for(card) as compiled:
             launch()
         for kernel in compiled.values():

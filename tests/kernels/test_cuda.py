@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 pytest.importorskip("cuda.core")
 
-from disco_kernels.kernels.cuda import nvrtc, qkv
+from disco_kernels.kernels.cuda import linear, nvrtc, qkv
 from tests.kernels.offline import resources
 from tests.ops.qkv_cases import assert_right, kernel_arguments, make_case
-from tests.support import DTYPES
+from tests.support import DTYPES, assert_as_accurate
 
 
 @pytest.fixture
@@ -62,6 +63,49 @@ def test_weights_off_a_16_byte_boundary(on_the_host):
     assert_right(out[:3], case)
 
 
+def test_qkv_finds_its_offsets_and_cache_by_address(on_the_host):
+    case = make_case(1, 3, slots="token", device="cpu")
+    x, weights, biases, epilogue, out = kernel_arguments(case)
+    cache, rows = torch.zeros(2, 1, 8, 2, 32), torch.tensor([5, 0, 2], dtype=torch.int32)
+    addresses = torch.tensor([0 if t is None else t.data_ptr() for t in (*epilogue.offsets, *cache)])
+    qkv.qkv_steer(
+        x, weights, biases, epilogue._replace(offsets=(None,) * 3), out._replace(kv_rows=rows, addresses=addresses)
+    )
+    assert_right([out.q, *cache[:, :, rows]], case)
+    assert out.k.isnan().all() and cache.any(-1).sum() == 2 * 3 * 2
+
+
+@pytest.fixture(params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "host":
+        request.getfixturevalue("on_the_host")
+    return "cpu" if request.param == "host" else "cuda"
+
+
+@pytest.mark.parametrize("activation", [None, "SILU", "GELU_TANH"])
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "hidden", "width"), [(torch.bfloat16, 1, 1096, 37), (torch.float32, 3, 50, 8)]
+)
+def test_linear_and_gated(device, activation, dtype, tokens, hidden, width):
+    x, (gate, up), bias = (
+        torch.randn(1, tokens, hidden),
+        torch.randn(2, width, hidden) * hidden**-0.5,
+        torch.randn(width),
+    )
+    x, gate, up, bias = (tensor.to(device, dtype) for tensor in (x, gate, up, bias))
+
+    def formula(x, gate, up, bias):
+        y = F.linear(x, gate, bias)
+        return (
+            y
+            if not activation
+            else (F.silu(y) if activation == "SILU" else F.gelu(y, approximate="tanh")) * F.linear(x, up)
+        )
+
+    out = linear.gated(x, (gate, bias), (up, None), activation) if activation else linear.linear(x, gate, bias)
+    assert_as_accurate(out, formula(x, gate, up, bias), formula(*(t.double() for t in (x, gate, up, bias))))
+
+
 @pytest.fixture(params=[80, 86, 90])
 def compiled(request, monkeypatch):
     """A launch compiles its kernel into this list."""
@@ -75,7 +119,11 @@ def compiled(request, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_qkv_compiles_without_spills(compiled, dtype):
+def test_sources_compile_without_spills(compiled, dtype):
     for tokens, hidden in [(1, 4096), (1, 3584), (2, 4096), (4, 4096), (1, 131)]:
         qkv.qkv_steer(*kernel_arguments(make_case(1, tokens, hidden, dtype=dtype, device="cpu")))
-    assert [resources(cubin.code)[1] for cubin in compiled] == [0] * 5
+    for hidden in (3584, 14336):
+        x, weight = torch.empty(2, 1, hidden, dtype=dtype)
+        linear.linear(x, weight, None)
+        linear.gated(x, (weight, None), (weight, None), "SILU" if hidden > 4096 else "GELU_TANH")
+    assert [resources(cubin.code)[1] for cubin in compiled] == [0] * 9

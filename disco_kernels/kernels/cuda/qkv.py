@@ -10,7 +10,7 @@ from .row_pair import C_TYPES
 
 def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, out: Outputs) -> None:
     batch, tokens, _ = x.shape
-    flat = FlatEpilogue.of(epilogue, biases)
+    flat = FlatEpilogue.of(epilogue, biases, out)
     q_pairs, kv_pairs = weights[0].shape[0] // 2, weights[1].shape[0] // 2
     macros: dict[str, int | str] = {
         "Offset": C_TYPES[flat.offset_dtype],

@@ -1,6 +1,7 @@
 """The definition of steered attention: it brings any layout to a padded batch, and applies the offsets."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,41 +13,59 @@ from .qkv import rotate, rotation
 _KEY_ELEMENTS_AT_ONCE = 2**21  # a gathered group stays in a CPU's cache
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
-    layout = call.layout
-    if not layout.is_ragged:
+class Group(NamedTuple):
+    """Sequences of like size, as a padded batch."""
+
+    sequences: Tensor
+    sources: Tensor  # [sequences, queries]: rows of the flattened q
+    targets: Tensor  # the same, but padding goes to a spare row
+    keys: tuple[Tensor, Tensor]  # the two leading indices into k and v
+    layout: Layout
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, groups: list[Group] | None = None) -> Tensor:
+    """``groups`` is the ``plan`` of a ragged layout, for a caller that uses it more than once."""
+    if not call.layout.is_ragged:
         return _attend_padded(q, k, v, call)
     if q.numel() == 0 or k.numel() == 0:
         return q * 0
-    packed = layout.query_starts is not None
     flat_q = q.flatten(0, 1)
-    spare = flat_q.shape[0]  # a row for the padding's results
-    out = flat_q.new_zeros(spare + 1, *flat_q.shape[1:])
+    out = flat_q.new_zeros(flat_q.shape[0] + 1, *flat_q.shape[1:])
+    for group in plan(q, k, call.layout) if groups is None else groups:
+        padded = Attention(call.scoring, group.layout)
+        if call.is_steered:
+            offsets = HeadOffsets._make(of_sequences(tensor, group.sequences) for tensor in call.offsets)
+            rotary = call.rotary._replace(position=of_sequences(call.rotary.position, group.sequences))
+            padded = padded._replace(offsets=offsets, rotary=rotary)
+        out[group.targets] = _attend_padded(
+            flat_q[group.sources], _gather(k, group.keys), _gather(v, group.keys), padded
+        )
+    return out[:-1].view(q.shape)
+
+
+def plan(q: Tensor, k: Tensor, layout: Layout) -> list[Group]:
     query_ends, query_counts, key_counts = spans(q, k, layout)
-    for chosen, queries, keys in _groups(q, k, layout, query_counts, key_counts):
+    groups = []
+    for chosen, queries, keys, even in _of_like_size(q, k, layout, query_counts, key_counts):
         # Queries are padded on the left, since the last one lines up with the last key.
         back = torch.arange(-queries, 0, device=q.device)
         rows = query_ends[chosen, None] + back
         padding = back < -query_counts[chosen, None]
+        first_key, mask, counts = (
+            of_sequences(layout.first_key, chosen),
+            of_sequences(layout.key_mask, chosen),
+            key_counts[chosen],
+        )
         # Padding repeats a sequence's own tokens, so garbage elsewhere cannot reach it.
-        own_rows = torch.where(padding, rows[:, -1:], rows).clamp(min=0) if packed else rows
-        first_key = of_sequences(layout.first_key, chosen)
-        counts = key_counts[chosen]
+        sources = torch.where(padding, rows[:, -1:], rows).clamp(min=0)
         key = torch.minimum(torch.arange(keys, device=q.device), counts[:, None] - 1).clamp(min=0)
         if first_key is not None:
             key = torch.maximum(key, first_key[:, :1]).clamp(max=keys - 1)
-        at = locate(k, layout, chosen, key)
-        mask = of_sequences(layout.key_mask, chosen)
-        group = Attention(
-            call.scoring,
-            Layout(counts, first_key, None if mask is None else mask[:, :keys]),
-            HeadOffsets._make(of_sequences(tensor, chosen) for tensor in call.offsets),
-            call.rotary._replace(position=of_sequences(call.rotary.position, chosen)),
-        )
-        result = _attend_padded(flat_q[own_rows], _gather(k, at), _gather(v, at), group)
         empty = counts <= (0 if first_key is None else first_key[:, 0])
-        out[rows.masked_fill(padding | empty[:, None], spare)] = result
-    return out[:spare].view(q.shape)
+        targets = rows.masked_fill(padding | empty[:, None], q.shape[0] * q.shape[1])
+        padded = Layout(None if even else counts, first_key, None if mask is None else mask[:, :keys])
+        groups.append(Group(chosen, sources, targets, locate(k, layout, chosen, key), padded))
+    return groups
 
 
 def spans(q: Tensor, k: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,26 +101,26 @@ def _gather(cache: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
     return cache.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
-def _groups(
+def _of_like_size(
     q: Tensor, k: Tensor, layout: Layout, query_counts: Tensor, key_counts: Tensor
-) -> Iterator[tuple[Tensor, int, int]]:
-    """Sequences of like size, with the most queries and keys among them."""
+) -> Iterator[tuple[Tensor, int, int, bool]]:
+    """Sequences of like size, the most queries and keys among them, and whether all have that many keys."""
     sequences, queries, keys = layout.sizes(q, k)
     traced = torch.compiler.is_compiling() or type(key_counts) is not Tensor or torch._is_functional_tensor(key_counts)
     if traced or (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # the lengths cannot be read
-        yield torch.arange(sequences, device=q.device), queries, keys
+        yield torch.arange(sequences, device=q.device), queries, keys, False
         return
     sizes = zip(query_counts.tolist(), key_counts.tolist(), range(sequences), strict=True)
     waiting = sorted(size for size in sizes if size[0] and size[1])
     budget = _KEY_ELEMENTS_AT_ONCE * (1 if q.is_cpu else 64) // (k.shape[2] * k.shape[3])
     while waiting:
         queries, keys, first = waiting.pop()
-        chosen = [first]
+        chosen, even = [first], True
         while waiting and 2 * waiting[-1][0] > queries and (len(chosen) + 1) * max(keys, waiting[-1][1]) <= budget:
             _, count, index = waiting.pop()
-            keys = max(keys, count)
+            keys, even = max(keys, count), even and count == keys
             chosen.append(index)
-        yield torch.tensor(chosen, device=q.device), queries, keys
+        yield torch.tensor(chosen, device=q.device), queries, keys, even
 
 
 def of_sequences(tensor: Tensor | None, sequences: Tensor) -> Tensor | None:

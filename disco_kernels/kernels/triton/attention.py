@@ -64,7 +64,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
     if tile.tma and page == 64:  # a descriptor's block cannot span pages
         tile = tile._replace(keys=64)
     k_tiles = v_tiles = None
-    if tile.tma and page % tile.keys == 0 and is_aligned(k) and is_aligned(v):
+    if tile.tma and page % tile.keys == 0 and layout.addresses is None and is_aligned(k) and is_aligned(v):
         k_tiles, v_tiles = (TensorDescriptor.from_tensor(t.transpose(1, 2), [1, 1, tile.keys, width]) for t in (k, v))
     elif tile.tma:
         tile = PREFILL["roomy"][max(64, width)]
@@ -86,7 +86,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
     shape = {"HEADS": heads, "GROUP": group, "DIM": head_dim}
     launch(
         attention_kernel, (programs * splits,), q.device,
-        q, k, v, q.stride(), k.stride(), v.stride(), k_tiles, v_tiles, target, log_totals,
+        q, k, v, q.stride(), k.stride(), v.stride(), k_tiles, v_tiles, layout.addresses, target, log_totals,
         q.shape[1], layout.capacity(k), row_tiles, splits, scoring.scale, scoring.softcap,
         *(_UNLIMITED if side < 0 else min(side, _UNLIMITED) for side in (scoring.left, scoring.right)),
         *_count_arguments(layout), layout.first_key, *broadcast_strides(layout.first_key),

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .common import INTERPRETED, dot, narrow
+from .common import INTERPRETED, dot, narrow, pointer_at
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -164,10 +164,10 @@ _RUN_TIME = [
 ]  # fmt: skip
 
 
-@triton.jit(do_not_specialize=_RUN_TIME, do_not_specialize_on_alignment=["key_mask"])
+@triton.jit(do_not_specialize=_RUN_TIME, do_not_specialize_on_alignment=["key_mask", "addresses"])
 def attention_kernel(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    k_tiles: tl.tensor, v_tiles: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
+    k_tiles: tl.tensor, v_tiles: tl.tensor, addresses: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
     queries: tl.tensor, keys: tl.tensor, row_tiles: tl.tensor, splits: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor,
     key_count: tl.tensor, count_stride: tl.tensor,
@@ -247,6 +247,8 @@ def attention_kernel(
         table = block_table + sequence.to(tl.int64) * table_stride
     if key_mask is not None:
         mask = key_mask + sequence.to(tl.int64) * mask_stride
+    if addresses is not None:
+        k, v, page_count = pointer_at(tl.load(addresses + 3), k), pointer_at(tl.load(addresses + 4), v), 2**30
     k_head, v_head = k + kv_head.to(tl.int64) * k_strides[2], v + kv_head.to(tl.int64) * v_strides[2]
     source = (k_head, v_head, k_strides, v_strides, k_tiles, v_tiles, k_row, kv_head, key_start, (table, page_count))
     bounds = (low, high, tile_low, tile_high, mask)

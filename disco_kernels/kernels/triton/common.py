@@ -53,3 +53,9 @@ def halves(tile: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     WIDTH: tl.constexpr = tile.shape[1] // 2
     first, second = tl.split(tl.permute(tl.reshape(tile, (ROWS, WIDTH // RUN, 2, RUN)), (0, 1, 3, 2)))
     return tl.reshape(first, (ROWS, WIDTH)), tl.reshape(second, (ROWS, WIDTH))
+
+
+@triton.jit
+def pointer_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A 16-byte aligned address as a pointer of the type of ``like``."""
+    return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)

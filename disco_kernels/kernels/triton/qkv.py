@@ -92,7 +92,7 @@ def _launch(
     q_pairs, kv_pairs = heads * head_dim // 2, out.k.shape[-2] * head_dim // 2
     columns = -(-q_pairs // pairs) + 2 * -(-kv_pairs // pairs)
     programs = -(-rows // tile.rows) * columns
-    flat = FlatEpilogue.of(epilogue, biases)
+    flat = FlatEpilogue.of(epilogue, biases, out)
     present = sum(1 << bit for bit, term in enumerate((*flat.biases, *flat.offsets)) if term is not None)
     no_bias = placeholder(device, out.q.dtype) if present & 0b111 else None
     no_offset = placeholder(device, flat.offset_dtype)

@@ -7,7 +7,7 @@ add the offsets and rotate without seeing a whole head. Pairs are numbered acros
 import triton
 import triton.language as tl
 
-from .common import dot, halves, narrow
+from .common import dot, halves, narrow, pointer_at
 
 # Sizes and flags that change from call to call must not cause a compilation.
 _RUN_TIME = ["rows", "tokens", "present", "slot_count", "slot_batch_stride", "slot_token_stride"]
@@ -60,15 +60,28 @@ def _slot_of(row: tl.tensor, rows: tl.tensor, tokens: tl.tensor, index: tl.tuple
 
 
 @triton.jit
+def _targets(part: tl.tensor, terms: tl.tuple, outputs: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A projection's offset table, whether it has one, and its output."""
+    offsets, present, destinations, addresses = terms[1], terms[2], outputs[0], outputs[2]
+    table, has_table, out = _pick(part, offsets), (present >> (3 + part)) & 1 != 0, _pick(part, destinations)
+    if addresses is not None:
+        address = tl.load(addresses + part)
+        table, has_table = pointer_at(address, table), address != 0
+        if part > 0:
+            out = pointer_at(tl.load(addresses + 2 + part), out)
+    return table, has_table, out
+
+
+@triton.jit
 def _finish(
     low: tl.tensor, high: tl.tensor, row: tl.tensor, slot: tl.tensor, part: tl.tensor, first_pair: tl.tensor,
-    pair_count: tl.tensor, rows: tl.tensor, tokens: tl.tensor, terms: tl.tuple, angles: tl.tuple, outputs: tl.tuple,
-    HALF: tl.constexpr,
+    pair_count: tl.tensor, rows: tl.tensor, tokens: tl.tensor, terms: tl.tuple, angles: tl.tuple, targets: tl.tuple,
+    kv_rows: tl.tensor, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds bias and offset to float32 pairs, rotates them and stores them."""
-    biases, offsets, present, slot_count = terms
+    biases, present, slot_count = terms[0], terms[2], terms[3]
     cos, sin, angle_batch_stride, angle_token_stride = angles
-    destinations, kv_rows = outputs
+    table, has_table, destination = targets
     pair = first_pair + tl.arange(0, low.shape[1])
     column = _low_column(pair, HALF)[None, :]
     in_part = (pair < pair_count)[None, :]
@@ -80,8 +93,8 @@ def _finish(
         low += tl.load(bias, mask=biased, other=0.0).to(tl.float32)
         high += tl.load(bias + HALF, mask=biased, other=0.0).to(tl.float32)
 
-    offset = _pick(part, offsets) + (slot.to(tl.int64) * (2 * pair_count))[:, None] + column
-    steered = in_part & ((slot >= 0) & (slot < slot_count) & ((present >> (3 + part)) & 1 != 0))[:, None]
+    offset = table + (slot.to(tl.int64) * (2 * pair_count))[:, None] + column
+    steered = in_part & ((slot >= 0) & (slot < slot_count) & has_table)[:, None]
     low += tl.load(offset, mask=steered, other=0.0).to(tl.float32)
     high += tl.load(offset + HALF, mask=steered, other=0.0).to(tl.float32)
 
@@ -97,12 +110,12 @@ def _finish(
     target = row
     if kv_rows is not None:
         target = tl.where(part > 0, tl.load(kv_rows + row, mask=row < rows, other=0), row)
-    out = _pick(part, destinations) + (target.to(tl.int64) * (2 * pair_count))[:, None] + column
+    out = destination + (target.to(tl.int64) * (2 * pair_count))[:, None] + column
     tl.store(out, narrow(low, out.dtype.element_ty), mask=inside)
     tl.store(out + HALF, narrow(high, out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=_RUN_TIME)
+@triton.jit(do_not_specialize=_RUN_TIME, do_not_specialize_on_alignment=["addresses"])
 def project_kernel(
     x: tl.tensor, q_source: tl.tensor, k_source: tl.tensor, v_source: tl.tensor,
     x_stride: tl.tensor, q_stride: tl.tensor, k_stride: tl.tensor, v_stride: tl.tensor,
@@ -110,7 +123,8 @@ def project_kernel(
     q_offset: tl.tensor, k_offset: tl.tensor, v_offset: tl.tensor, present: tl.tensor, slot_count: tl.tensor,
     slots: tl.tensor, slot_batch_stride: tl.tensor, slot_token_stride: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, angle_batch_stride: tl.tensor, angle_token_stride: tl.tensor,
-    q_out: tl.tensor, k_out: tl.tensor, v_out: tl.tensor, kv_rows: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
+    q_out: tl.tensor, k_out: tl.tensor, v_out: tl.tensor, kv_rows: tl.tensor, addresses: tl.tensor,
+    rows: tl.tensor, tokens: tl.tensor,
     HIDDEN: tl.constexpr, HALF: tl.constexpr, Q_PAIRS: tl.constexpr, KV_PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, PAIRS: tl.constexpr, DEPTH: tl.constexpr, LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,7 +138,7 @@ def project_kernel(
     terms = ((q_bias, k_bias, v_bias), (q_offset, k_offset, v_offset), present, slot_count)
     index = (slots, slot_batch_stride, slot_token_stride)
     angles = (cos, sin, angle_batch_stride, angle_token_stride)
-    outputs = ((q_out, k_out, v_out), kv_rows)
+    outputs = ((q_out, k_out, v_out), kv_rows, addresses)
     row_tiles = tl.cdiv(rows, ROWS)
 
     if LOAD == "tma":
@@ -138,21 +152,35 @@ def project_kernel(
                 inputs = x.load([row_tile * ROWS, step * DEPTH])
                 total = dot(inputs, weight.load([2 * first_pair, step * DEPTH]).T, total)
             row = row_tile * ROWS + tl.arange(0, ROWS)
-            slot = _slot_of(row, rows, tokens, index)
+            slot, targets = _slot_of(row, rows, tokens, index), _targets(part, terms, outputs)
             low, high = halves(total, HALF)
             # In two pieces, or the epilogue's operands would spill out of the registers.
             lows, highs = halves(low, PAIRS // 2), halves(high, PAIRS // 2)
             for i in tl.static_range(2):
                 start = first_pair + i * (PAIRS // 2)
                 _finish(
-                    lows[i], highs[i], row, slot, part, start, pair_count, rows, tokens, terms, angles, outputs, HALF
+                    lows[i],
+                    highs[i],
+                    row,
+                    slot,
+                    part,
+                    start,
+                    pair_count,
+                    rows,
+                    tokens,
+                    terms,
+                    angles,
+                    targets,
+                    kv_rows,
+                    HALF,
                 )
     else:
         row_tile, column = _walk(tl.program_id(0), row_tiles, COLUMNS)
         part, first_pair, pair_count = _locate(column, Q_PAIRS, KV_PAIRS, PAIRS)
         source, stride = _pick(part, sources), _pick(part, strides)
         row = row_tile * ROWS + tl.arange(0, ROWS)
-        slot = _slot_of(row, rows, tokens, index)  # early, so that the products hide its latency
+        # Early, so that the products hide their latency.
+        slot, targets = _slot_of(row, rows, tokens, index), _targets(part, terms, outputs)
         if LOAD == "pointer":
             # Past an edge the last row is read again, which keeps masks out of the loop.
             lane = tl.arange(0, 2 * PAIRS)
@@ -174,4 +202,4 @@ def project_kernel(
             at = source + (row.to(tl.int64) * stride)[:, None] + _low_column(pair, HALF)[None, :]
             inside = (row < rows)[:, None] & (pair < pair_count)[None, :]
             low, high = tl.load(at, mask=inside).to(tl.float32), tl.load(at + HALF, mask=inside).to(tl.float32)
-        _finish(low, high, row, slot, part, first_pair, pair_count, rows, tokens, terms, angles, outputs, HALF)
+        _finish(low, high, row, slot, part, first_pair, pair_count, rows, tokens, terms, angles, targets, kv_rows, HALF)

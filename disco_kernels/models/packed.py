@@ -1,0 +1,185 @@
+"""Runs the user's own layers over packed tokens and a paged cache, for generation and scoring."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.attention import Attention, Layout
+from ..kernels.qkv import Epilogue, Outputs
+from ..kernels.reference import attention as reference
+from ..ops import attention_routes
+from ..ops.backends import KERNEL_DTYPES, obstacle
+from . import forward_pass
+from .families import find_decoder
+from .fused_layers import FusedLayers
+from .patching import home_of
+from .plain import has_global_hooks
+from .state import PatchState
+
+KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, page size, kv_heads, head_dim]
+Tap = Callable[[str, Tensor], None]  # receives a space and its [kept tokens, width], layer after layer
+
+
+class PackedBatch(NamedTuple):
+    """Tensors have one entry for each token."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor | None
+    kv_rows: Tensor  # where its key and value go, counted through the pages
+    layout: Layout  # with no query_starts, every token is a sequence of its own
+    keep: Tensor | None = None  # the tokens whose outputs are wanted, if not all
+    addresses: Tensor | None = None  # int64 [layers, 5]: see `addresses_of`
+
+
+def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[list[int]]:
+    """Where each layer's q, k and v offsets, keys and values are, with 0 for none.
+
+    Kernels that read these from a tensor let one CUDA graph serve any steering and any cache.
+    """
+    return [
+        [*(tables[space][layer].data_ptr() if space in tables else 0 for space in "qkv"), k.data_ptr(), v.data_ptr()]
+        for layer, (k, v) in enumerate(cache)
+    ]
+
+
+def packing_obstacle(model: nn.Module) -> str | None:
+    """Why running a patched model's layers ourselves might not give what calling the model gives."""
+    decoder, family = find_decoder(model)
+    core = _unwrapped(model)
+    if type(core) is not family.causal_lm or type(decoder) is not family.decoder:
+        return f"it is a {type(core).__name__}, not a {family.causal_lm.__name__}"
+    if any(type(layer) is not family.layer for layer in decoder.layers):
+        return "it has decoder layers of another class"
+    if has_global_hooks() or any(map(_has_foreign_hooks, model.modules())):
+        return "it has hooks"
+    config, (device, dtype) = decoder.config, home_of(decoder)
+    if device.type not in ("cpu", "cuda") or any(parameter.device != device for parameter in core.parameters()):
+        return "it is not on one CPU or CUDA device"
+    if dtype not in KERNEL_DTYPES or core.get_input_embeddings().weight.dtype != dtype:
+        return "its dtypes are mixed or unusual"
+    if torch.is_autocast_enabled(device.type) or any(a.training and a.attention_dropout for a in _attentions(decoder)):
+        return "autocast or dropout is on"
+    if "dynamic" in decoder.rotary_emb.rope_type or decoder.rotary_emb.rope_type == "longrope":
+        return "its RoPE changes with the longest sequence"
+    if not forward_pass.replaces_attention(config) or getattr(config, "is_causal", None) is False:
+        return "its attention is not the usual causal one"
+    if decoder.disco_state.geometry.head_dim > attention_routes.MAX_HEAD_DIM:
+        return "its heads are too wide"
+    if config.num_hidden_layers != len(decoder.layers):
+        return "its configuration has another number of layers"
+    backend, block = decoder.disco_state.backend, decoder.disco_state.block
+    if block is not None and block.table.device != device:
+        return "it has moved since the steer block began"
+    if backend == "flash-attn" or (device.type == "cuda" and (backend == "torch" or obstacle("triton", device, dtype))):
+        return "its attention backend cannot read our paged cache without waiting for the GPU"
+    return None
+
+
+def _unwrapped(model: Any) -> Any:
+    model = model.__dict__["_modules"].get("_orig_mod", model)
+    adapter = getattr(model, "active_peft_config", None)
+    plain_lora = adapter and adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
+    return model.get_base_model() if plain_lora else model
+
+
+def _attentions(decoder: Any) -> list[Any]:
+    return [layer.self_attn for layer in decoder.layers]
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    if "forward" in module.__dict__ and "_orig_mod" not in module._modules:
+        return True
+    ours = (forward_pass.before_decoder, forward_pass.after_decoder)
+    hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
+    # Transformers leaves its recording hooks installed, and idle unless a call asks for hidden states.
+    return any(hook not in ours and getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+
+
+class PackedDecoder:
+    """For a patched model with no ``packing_obstacle``, under ``no_grad``."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = _unwrapped(model)
+        self.decoder, self._family = find_decoder(model)
+        self.state: PatchState = self.decoder.disco_state
+        self.geometry = self.state.geometry
+        self.device, self.dtype = home_of(self.decoder)
+        self._fused = FusedLayers(self._family, self.state.backend, self.device, self.dtype)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """In the cache."""
+        return 2 * self.geometry.layers * self.geometry.kv_heads * self.geometry.head_dim * self.dtype.itemsize
+
+    def new_cache(self, pages: int, page: int) -> list[tuple[Tensor, Tensor]]:
+        shape = 2, pages, page, self.geometry.kv_heads, self.geometry.head_dim
+        layers = (torch.empty(shape, device=self.device, dtype=self.dtype) for _ in range(self.geometry.layers))
+        return [(both[0], both[1]) for both in layers]
+
+    def graph_key(self) -> tuple[Any, ...] | None:
+        """All that a CUDA graph of this model would freeze. None if it has modules whose state we cannot see."""
+        known = (type(self.decoder).__module__, "torch.nn.", "transformers.activations", __package__)
+        modules = list(self.decoder.modules())
+        tensors = [*self.decoder.parameters(), *self.decoder.buffers()]
+        if not all(type(module).__module__.startswith(known) for module in modules):
+            return None
+        if self.geometry.head_dim % 8:  # the offset tables would not be aligned
+            return None
+        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+            return None
+        settings = [(type(m), [v for v in vars(m).values() if type(v) in (int, float)]) for m in modules]
+        return self.state.backend, settings, [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
+
+    def __call__(
+        self, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor], tap: Tap | None = None
+    ) -> Tensor:
+        """The final normed hidden state of the kept tokens."""
+        decoder, family, fused, head_dim = self.decoder, self._family, self._fused, self.geometry.head_dim
+        stream = decoder.embed_tokens(batch.tokens[None]).contiguous()
+        cos, sin = (table[..., : head_dim // 2] for table in decoder.rotary_emb(stream, batch.positions[None]))
+        slots = None if batch.slots is None else batch.slots[None]
+        q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, head_dim)
+        queries = q if batch.layout.query_starts is not None else q.transpose(0, 1)
+        # The PyTorch path sorts sequences into groups, which is the same for every layer.
+        groups = None if fused.has_triton else reference.plan(queries, cache[0][0], batch.layout)
+
+        update = update_norm = None
+        for position, (layer, (keys, values)) in enumerate(zip(decoder.layers, cache, strict=True)):
+            attention = layer.self_attn
+            x = fused.add_norm(stream, update, update_norm, layer.input_layernorm)
+            if tap is not None:
+                tap("attn_in", x[0] if batch.keep is None else x[0, batch.keep])
+            addresses = None if batch.addresses is None else batch.addresses[position]
+            q_offset, k_offset, v_offset = (tables[space][position] if space in tables else None for space in "qkv")
+            epilogue = Epilogue(head_dim, cos, sin, (q_offset, k_offset, v_offset), slots)
+            attention.project_into(Outputs(q, keys, values, batch.kv_rows, addresses), x, epilogue)
+
+            last = position == len(cache) - 1
+            if last and batch.keep is not None and len(batch.keep) == 0:
+                return stream[0, :0]
+            call = Attention(attention.scoring(), batch.layout._replace(addresses=addresses))
+            if groups is None:
+                heads = attention_routes.attend(queries, keys, values, call, "triton")
+            else:
+                heads = reference.attend(queries, keys, values, call, groups)
+            heads = heads.reshape(1, len(batch.tokens), -1)
+            if last and batch.keep is not None:  # the cache is complete, so the other tokens are done
+                heads, stream = heads[:, batch.keep], stream[:, batch.keep]
+            update = fused.linear(attention.o_proj, heads)
+            x = fused.add_norm(stream, update, _part(layer, family.after_attention), getattr(layer, family.before_mlp))
+            update, update_norm = fused.mlp(layer.mlp, x), _part(layer, family.after_mlp)
+        return fused.add_norm(stream, update, update_norm, decoder.norm)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 ``[tokens, vocabulary]``."""
+        logits = self._fused.linear(self.model.lm_head, hidden).float()
+        cap = getattr(self.model.config, self._family.final_softcap) if self._family.final_softcap else None
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _part(layer: nn.Module, name: str | None) -> Any:
+    return None if name is None else getattr(layer, name)

@@ -1,0 +1,117 @@
+"""One decode step for some rows: a CUDA graph for each bucket of batch sizes, or a plain call."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.attention import Layout
+from ..models.packed import KeysAndValues, PackedBatch, PackedDecoder, addresses_of
+from .memory import upload
+
+PAGE = 64  # the smallest that a prefill tile can load in one piece
+# Close enough that idle lanes cost little, few enough that capturing them all is quick.
+BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 1025, 64))
+
+_KEPT: weakref.WeakKeyDictionary[Any, "DecodeStep"] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def decode_step_for(decoder: PackedDecoder) -> Iterator["DecodeStep"]:
+    """The model's step from an earlier call, unless something that its graphs froze has changed."""
+    key = decoder.graph_key() if uses_graphs(decoder.device) else None
+    step = _KEPT.pop(decoder.decoder, None)  # taken out, so that a concurrent call makes its own
+    if step is None or key is None or step.key != key or step.context != decoder.model.config.max_position_embeddings:
+        step = DecodeStep(decoder, key)
+    try:
+        yield step
+    finally:
+        step.cache, step.tables = [], {}
+        if key is not None:
+            _KEPT[decoder.decoder] = step
+
+
+def uses_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class DecodeStep:
+    """Lanes hold the rows' state in fixed buffers. An idle lane works on page 0, which no row is given.
+
+    Graphs find the cache and the offsets through ``addresses``, so neither has to outlive a call.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, decoder: PackedDecoder, key: tuple[Any, ...] | None) -> None:
+        self.key = key
+        self.context = decoder.model.config.max_position_embeddings
+        self.cache: KeysAndValues = []
+        self.tables: Mapping[str, Tensor] = {}
+        self._device, lanes = decoder.device, BUCKETS[-1]
+        self._lanes = torch.zeros(4, lanes, dtype=torch.int64, device=self._device)
+        self.tokens, self.positions, self._slots, self._starts = (self._lanes[i] for i in range(4))
+        self._pages = torch.zeros(lanes, -(-self.context // PAGE), dtype=torch.int32, device=self._device)
+        self._replays: dict[int, Callable[[], None]] = {}
+        self._pool_and_stream: Any = None
+        if key is not None:
+            self._addresses = torch.zeros(decoder.geometry.layers, 5, dtype=torch.int64, device=self._device)
+            self._hidden = torch.zeros(lanes, decoder.geometry.hidden, dtype=decoder.dtype, device=self._device)
+            self._shape_of_cache = decoder.new_cache(1, PAGE)[:1] * decoder.geometry.layers
+
+    def bind(self, cache: KeysAndValues, tables: Mapping[str, Tensor]) -> None:
+        self.cache, self.tables = cache, tables
+        if self.key is not None:
+            self._addresses.copy_(upload(addresses_of(tables, cache), self._device))
+
+    def load(
+        self, tokens: Tensor, positions: np.ndarray, slots: np.ndarray, starts: np.ndarray, pages: np.ndarray
+    ) -> None:
+        """Puts rows in the first lanes, and idles the others."""
+        rows = len(positions)
+        self._lanes.zero_()
+        self.tokens[:rows] = tokens
+        self._lanes[1:, :rows] = upload(np.stack([positions, slots, starts]), self._device)
+        self._pages[:rows, : pages.shape[1]] = upload(pages, self._device, torch.int32)
+        self._pages[rows:, 0] = 0
+
+    def __call__(self, decoder: PackedDecoder, rows: int) -> Tensor:
+        """The first ``rows`` lanes' final hidden states."""
+        if self.key is None:
+            return decoder(self._batch(rows), self.cache, self.tables)
+        bucket = next(size for size in BUCKETS if size >= rows)
+        if bucket not in self._replays:
+
+            def run() -> None:
+                batch = self._batch(bucket)._replace(addresses=self._addresses)
+                self._hidden[:bucket] = decoder(batch, self._shape_of_cache, {})
+
+            self._replays[bucket] = self._capture(run)
+        self._replays[bucket]()
+        return self._hidden[:rows]
+
+    def _batch(self, rows: int) -> PackedBatch:
+        positions, pages = self.positions[:rows], self._pages[:rows]
+        kv_rows = (pages.gather(1, positions[:, None] // PAGE)[:, 0] * PAGE + positions % PAGE).int()
+        slots = torch.where(positions >= self._starts[:rows], self._slots[:rows], -1).int()
+        layout = Layout(key_count=(positions + 1).int(), block_table=pages)
+        return PackedBatch(self.tokens[:rows], positions, slots, kv_rows, layout)
+
+    def _capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        with torch.cuda.device(self._device):
+            self._pool_and_stream = self._pool_and_stream or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+            pool, stream = self._pool_and_stream
+            stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(stream):
+                    run()  # compiles the kernels; running a step twice only writes the same keys again
+            finally:
+                stream.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            # Other threads, such as a streamer's reader, may use the GPU meanwhile.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                run()
+        return graph.replay

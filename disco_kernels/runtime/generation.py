@@ -1,0 +1,65 @@
+"""``generate``: ``model.generate``'s arguments and result, from a loop that runs at the speed of memory."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..models.packed import PackedDecoder, packing_obstacle
+from ..models.patching import borrowed
+from ..models.steer import generating
+from .decode_step import decode_step_for
+from .request import NotAccelerated, read_request
+from .scheduler import Scheduler
+
+_LOG = logging.getLogger(__name__)
+_POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
+
+
+@torch.no_grad()
+def generate(
+    model: Any, *args: Any, max_cache_bytes: int | None = None, progress: bool | None = None, **kwargs: Any
+) -> Any:
+    """Generates as ``model.generate`` does, under the ``steer`` block around the call, for any number of rows.
+
+    Greedy and sampled decoding run on CUDA graphs and a paged cache. Anything else goes to ``model.generate``, and
+    the logger ``disco_kernels`` says why at level INFO.
+
+    Args:
+        model: A LLaMA or Gemma 2 model from Transformers. It is patched for the call if need be.
+        *args, **kwargs: As for ``model.generate``.
+        max_cache_bytes: The most that the KV cache may take. By default it is sized from the free memory.
+        progress: Whether to show a progress bar. By default one appears on a terminal after two seconds.
+    """
+    with borrowed(model) as state, generating(state.block):
+        try:
+            if len(args) > len(_POSITIONAL) or set(_POSITIONAL[: len(args)]) & set(kwargs):
+                raise NotAccelerated("of its positional arguments")
+            if reason := packing_obstacle(model):
+                raise NotAccelerated(f"of the model: {reason}")
+            return _accelerated(model, dict(zip(_POSITIONAL, args, strict=False)) | kwargs, max_cache_bytes, progress)
+        except NotAccelerated as reason:
+            _LOG.info("this call goes to model.generate because %s", reason)
+        return model.generate(*args, **kwargs)
+
+
+def _accelerated(model: Any, arguments: dict[str, Any], cache_bytes: int | None, progress: bool | None) -> Tensor:
+    decoder, streamer = PackedDecoder(model), arguments.pop("streamer", None)
+    request = read_request(decoder.model, arguments)
+    if decoder.state.block is not None:
+        decoder.state.block.check_batch(len(request.lengths) // request.repeats, repeats=False)
+    with decode_step_for(decoder) as step:
+        scheduler = Scheduler(decoder, step, request, cache_bytes)
+        if streamer is not None:
+            streamer.put(request.input_ids.cpu())
+        total = len(request.lengths) * request.max_new_tokens
+        hidden = (streamer is not None or None) if progress is None else not progress
+        with tqdm(
+            total=total, desc="Generating", unit="token", delay=0 if progress else 2, leave=False, disable=hidden
+        ) as bar:
+            result = scheduler.run(streamer, bar.update)
+    if streamer is not None:
+        streamer.end()
+    return result

@@ -1,0 +1,25 @@
+"""How much memory a run may take, and moving its plans to the device."""
+
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def tokens_at_once(device: torch.device) -> int:
+    """Enough for a GPU's products to reach full speed; on a CPU, few enough for activations to stay in its cache."""
+    return 8192 if device.type == "cuda" else 1024
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Through pinned memory, so that the host does not wait for the work already queued."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,111 @@
+"""Runs a model over many sequences and hands back what it computed at the tokens that are wanted."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..kernels.attention import Layout
+from ..models.block import RowPlan
+from ..models.families import find_decoder
+from ..models.packed import PackedBatch, PackedDecoder, packing_obstacle
+from ..models.patching import borrowed, home_of, in_eval_mode
+from ..models.steer import entered
+from ..models.taps import Readings, tapped
+from .memory import tokens_at_once, upload
+from .prefix_tree import PrefixTree
+
+_LOG = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    """Results for some wanted tokens. Equal prefixes share a result, so there may be fewer results than tokens."""
+
+    wanted: np.ndarray  # which tokens, numbered through all the sequences' wanted tokens
+    results: np.ndarray  # for each, its result's row; never decreasing
+    logits: Callable[[int, int], Tensor]  # float32, for a range of rows
+    activations: dict[str, Tensor]  # float32 [rows, layers, heads, width]
+
+
+def run(
+    model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
+) -> Generator[Piece, None, None]:
+    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of the steering it gets."""
+    with borrowed(model), in_eval_mode(model):
+        if reason := packing_obstacle(model):
+            _LOG.info("prefixes are not shared because of the model: %s", reason)
+        yield from (_padded if reason else _packed)(model, sequences, firsts, rows, spaces)
+
+
+def _packed(
+    model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
+) -> Iterator[Piece]:
+    decoder = PackedDecoder(model)
+    device, size = decoder.device, tokens_at_once(decoder.device)
+    plan = RowPlan.of(decoder.state.block, rows)
+    tree = PrefixTree(sequences, plan.groups())
+    nodes = np.concatenate(tree.nodes(firsts))
+    order = np.argsort(nodes, kind="stable")
+    nodes = nodes[order]
+    cache, first_node = decoder.new_cache(tree.capacity(size), 1), 0
+    try:
+        for chunk in tree.chunks(size):
+            low, high = np.searchsorted(nodes, [first_node, first_node + len(chunk.tokens)])
+            keep, results = np.unique(nodes[low:high] - first_node, return_inverse=True)
+            first_node += len(chunk.tokens)
+            layout = Layout(
+                key_count=upload(chunk.positions[chunk.starts[1:] - 1] + 1, device, torch.int32),
+                query_starts=upload(chunk.starts, device, torch.int32),
+                block_table=upload(chunk.paths, device, torch.int32),
+                max_queries=int(np.diff(chunk.starts).max()),
+            )
+            batch = PackedBatch(
+                upload(chunk.tokens, device),
+                upload(chunk.positions, device),
+                upload(plan.slots_of(chunk.owners, chunk.positions), device, torch.int32),
+                upload(chunk.rows, device, torch.int32),
+                layout,
+                upload(keep, device),
+            )
+            readings = Readings(decoder.decoder, spaces)
+            hidden = decoder(batch, cache, plan.tables, readings.add if spaces else None)
+            if high > low:
+                yield Piece(order[low:high], results, _in_ranges(decoder.logits, hidden), readings.stacked())
+    finally:
+        cache.clear()  # even if a traceback keeps this frame
+
+
+def _in_ranges(logits: Callable[[Tensor], Tensor], hidden: Tensor) -> Callable[[int, int], Tensor]:
+    return lambda start, stop: logits(hidden[start:stop])
+
+
+def _padded(
+    model: Any, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
+) -> Iterator[Piece]:
+    """Through the model's own ``forward``: like lengths together, padded on the right, where no real token looks."""
+    decoder, _ = find_decoder(model)
+    state, (device, _) = decoder.disco_state, home_of(decoder)
+    counts = np.array([len(sequence) - first for sequence, first in zip(sequences, firsts, strict=True)])
+    bases = np.cumsum(counts) - counts
+    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+    while order:
+        count = max(1, tokens_at_once(device) // 4 // len(sequences[order[-1]]))  # a quarter, to leave room for logits
+        indices, order = order[-count:], order[:-count]
+        tokens = nn.utils.rnn.pad_sequence([torch.as_tensor(sequences[i]) for i in indices], batch_first=True).to(
+            device
+        )
+        at_row = np.repeat(np.arange(len(indices)), counts[indices])
+        # Counted from the end, since a prompt-tuned model puts tokens of its own in front.
+        at_token = np.concatenate([np.arange(firsts[i], len(sequences[i])) for i in indices]) - tokens.shape[1]
+        at, readings = (torch.from_numpy(at_row), torch.from_numpy(at_token)), Readings(decoder, spaces)
+        by_row = state.block is not None and state.block.rows > 1
+        steering = entered(state, state.block.for_rows(rows[indices])) if by_row else contextlib.nullcontext()
+        with steering, tapped(decoder, readings, at):
+            logits = model(tokens, use_cache=False, logits_to_keep=1 if spaces else int(-at_token.min())).logits
+        wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
+        found = logits[:0, 0] if spaces else logits[at].to(device)
+        yield Piece(wanted, np.arange(len(wanted)), _in_ranges(Tensor.float, found), readings.stacked())
