@@ -13,8 +13,10 @@ demo: $(VENV)/.core
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# The newer releases underneath still advertise their pytest plugins, which must not load.
 test-oldest: $(VENV)/.dev $(OLDEST)/.done
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 tests/kernels tests/ops tests/models tests/runtime $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 \
+		tests/kernels tests/ops tests/models tests/runtime $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
