@@ -1,5 +1,6 @@
 """Examples of a concept, and the tokens that they become."""
 
+from .collection import Pairs
 from .pairs import Pair
 
-__all__ = ["Pair"]
+__all__ = ["Pair", "Pairs"]
