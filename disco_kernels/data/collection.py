@@ -47,7 +47,7 @@ class Pairs(Sequence[Pair]):
             sides.append([as_answered(value, f"{name}[{index}]") for index, value in enumerate(_listed(values, name))])
             if not sides[-1]:
                 raise ValueError(f"{name} is empty: both classes need at least one example")
-        return _match(*sides)
+        return match(*sides)
 
     @property
     def positives(self) -> list[Answered]:
@@ -89,7 +89,7 @@ class Pairs(Sequence[Pair]):
 
         def part(is_first: bool) -> Pairs:
             paired = Pairs.from_items(item for key, item in items if (key in first) == is_first)
-            whole = paired + _match(*([one for key, one in side if (key in first) == is_first] for side in sides))
+            whole = paired + match(*([one for key, one in side if (key in first) == is_first] for side in sides))
             if not (whole.positives and whole.negatives):
                 raise ValueError(f"cannot split {self!r}: each class needs at least two different prompts or texts")
             return whole
@@ -139,7 +139,7 @@ class Pairs(Sequence[Pair]):
         return f"Pairs(items={len(self)}, positives={len(self.positives)}, negatives={len(self.negatives)})"
 
 
-def _match(positives: Iterable[Answered], negatives: Iterable[Answered]) -> Pairs:
+def match(positives: Iterable[Answered], negatives: Iterable[Answered]) -> Pairs:
     """Makes one item of the examples that share a prompt. Texts with no prompt are dealt out by position."""
     groups: dict[str, tuple[list[Answered], list[Answered]]] = {}
     for side, examples in enumerate((positives, negatives)):

@@ -1,0 +1,131 @@
+"""Reads a file as rows of cells, whatever its format."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .columns import Names, count_known, normal
+
+MAX_BYTES = 256 * 2**20
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50
+_SPACES = " \t\xa0"
+_NOT_SPACE = re.compile(r"\S")
+
+
+class Row(NamedTuple):
+    place: str
+    header: tuple[str, ...]
+    cells: list[Any]
+    skip: str | None = None  # why the row is not data
+
+
+def read_rows(path: Path, names: Names) -> Iterator[Row]:
+    text = _read_text(path)
+    return _json_rows(path, text) if path.suffix.lower() in _JSON_SUFFIXES else _table_rows(path, text, names)
+
+
+def _read_text(path: Path) -> str:
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise ValueError(f"{path}: {size:,} bytes is over the limit of {MAX_BYTES // 2**20} MiB; use a sample of it")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8 CSV or JSON") from None
+
+
+def _table_rows(path: Path, text: str, names: Names) -> Iterator[Row]:
+    # The module's default refuses cells over 128 KiB, which a long prompt can be.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    stream = io.StringIO(text)
+    delimiter, header_row, top = _find_header(stream, names)
+    padded = any(name != name.lstrip() for name in top)
+    stream.seek(0)
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    header: tuple[str, ...] = ()
+    number = 0
+    try:
+        for number, cells in enumerate(reader, 1):
+            place = f"row {number}"
+            # A leading space is part of an answer such as " (A)", unless the header shows that cells are padded.
+            cells = [cell.strip(_SPACES) if padded else cell.rstrip(_SPACES) for cell in cells]
+            while cells and not cells[-1].strip() and (not header or len(cells) > len(header)):
+                cells.pop()
+            if not any(cell.strip() for cell in cells):
+                continue
+            if number < header_row:
+                yield Row(place, header, cells, "above the header")
+            elif not header:
+                header = tuple(cells)
+            elif len(cells) > len(header):
+                raise ValueError(
+                    f"{path}, {place}: {len(cells)} cells under {len(header)} columns; "
+                    f"put double quotes around text that holds {delimiter!r}"
+                )
+            else:
+                repeats = all(normal(a) == normal(b) for a, b in itertools.zip_longest(cells, header, fillvalue=""))
+                yield Row(place, header, cells, "repeating the header" if repeats else None)
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, row {number + 1}: a double quote is unclosed or misplaced ({error}); "
+            'enclose the whole cell in quotes, and write a quote inside it as ""'
+        ) from None
+
+
+def _find_header(stream: io.StringIO, names: Names) -> tuple[str, int, list[str]]:
+    """The delimiter, number and cells of the first row that names two known columns, or else of the likeliest one."""
+    candidates = []
+    for delimiter in _DELIMITERS:
+        stream.seek(0)
+        for number, cells in enumerate(itertools.islice(csv.reader(stream, delimiter=delimiter), _HEADER_WITHIN), 1):
+            # Behind a padding space, the reader leaves a name's quotes on.
+            known = count_known([cell.strip(' "') for cell in cells], names)
+            filled = sum(bool(cell.strip()) for cell in cells)
+            rank = (-min(known, 2), -min(filled, 2), number, -filled)
+            candidates.append((rank, (delimiter, number, cells)))
+    return min(candidates)[1] if candidates else (",", 1, [])
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    for line, value in _json_values(path, text):
+        if isinstance(value, dict) and len(value) == 1 and isinstance(inner := next(iter(value.values())), list):
+            value = inner  # {"data": [...]}
+        is_array = isinstance(value, list)
+        for number, record in enumerate(value if is_array else [value], 1):
+            place = f"item {number}" if is_array else f"line {line}"
+            if not isinstance(record, dict):
+                raise ValueError(f"{path}, {place}: expected an object with named fields, not {record!r:.80}")
+            yield Row(place, tuple(record), list(record.values()), None if record else "with no fields")
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value and its line, so that JSON and JSON Lines are read alike."""
+    # Numbers keep their spelling; NaN is how pandas writes an empty cell.
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_fields)
+    line, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {line}: not valid JSON ({error.msg}: line {error.lineno}, column {error.colno})"
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
+        yield line, value
+
+
+def _fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for name, value in fields:
+        if record.setdefault(name, value) != value:
+            raise ValueError(f"an object has two values for {name!r}")
+    return record
