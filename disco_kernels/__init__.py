@@ -4,42 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import ops
-    from .data import Pair
-    from .models import patch, steer, unpatch
-    from .runtime import answer_log_probabilities, generate, last_token_activations
-    from .steering import Steering
-    from .tuning import estimate
-
-__all__ = [
-    "Pair",
-    "Steering",
-    "answer_log_probabilities",
-    "estimate",
-    "generate",
-    "last_token_activations",
-    "ops",
-    "patch",
-    "steer",
-    "unpatch",
-]
+    from . import ops as ops
+    from .data import *  # noqa: F403
+    from .models import *  # noqa: F403
+    from .runtime import *  # noqa: F403
+    from .steering import *  # noqa: F403
+    from .tuning import *  # noqa: F403
 
 # Loaded on first use: Transformers takes seconds to import, and the ops and `--help` do not need it.
-_HOMES = {
-    "Pair": "data",
-    "Steering": "steering",
-    "estimate": "tuning",
-    "answer_log_probabilities": "runtime",
-    "generate": "runtime",
-    "last_token_activations": "runtime",
-    "patch": "models",
-    "steer": "models",
-    "unpatch": "models",
-}
+_EXPORTS = {
+    "steering": ["SPACES", "Geometry", "Steering"],
+    "models": ["Live", "patch", "steer", "unpatch"],
+    "runtime": ["answer_log_probabilities", "generate", "last_token_activations"],
+    "data": ["Pair", "Pairs", "load_pairs"],
+    "tuning": [
+        "BehaviourJudge", "Bench", "DegradationJudge", "Disfluency", "EndpointJudge", "LocalJudge", "MultipleChoice",
+        "Preference", "Scorer", "TruthJudge", "estimate", "evaluate", "search", "search_methods",
+    ],
+}  # fmt: skip
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = ["ops", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name != "ops" and name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
     globals()[name] = value = getattr(module, name) if name in _HOMES else module
@@ -47,4 +37,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), "ops", *_HOMES})

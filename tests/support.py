@@ -64,8 +64,9 @@ def tiny_model(family="llama", attention="eager", **changes):
 
 def random_steering(model, seed=0, spaces="qv"):
     config, generator = model.config, torch.Generator().manual_seed(seed)
-    heads = {"q": config.num_attention_heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
-    shapes = {space: (config.num_hidden_layers, heads[space], config.head_dim) for space in spaces}
+    heads, kv_heads = [(count, config.head_dim) for count in (config.num_attention_heads, config.num_key_value_heads)]
+    widths = {"q": heads, "head_out": heads, "k": kv_heads, "v": kv_heads}
+    shapes = {space: (config.num_hidden_layers, *widths.get(space, (1, config.hidden_size))) for space in spaces}
     vectors = {space: torch.randn(shape, generator=generator) for space, shape in shapes.items()}
     masks = {space: torch.rand(shape[:2], generator=generator) < 0.7 for space, shape in shapes.items()}
     for mask in masks.values():
@@ -74,24 +75,52 @@ def random_steering(model, seed=0, spaces="qv"):
 
 
 @contextlib.contextmanager
+def editing(layer, space, change):
+    """Passes a space of one layer through ``change``, with plain hooks."""
+    attention, gemma = layer.self_attn, hasattr(layer, "pre_feedforward_layernorm")
+
+    def after(module):
+        return module.register_forward_hook(lambda _, __, y: change(y))
+
+    def before(module):
+        return module.register_forward_pre_hook(lambda _, x: change(x[0]))
+
+    with contextlib.ExitStack() as hooks:
+        if space == "post_attn":  # the stream has no module of its own, so what is added to it makes up the difference
+            streams = []
+            hooks.enter_context(layer.input_layernorm.register_forward_pre_hook(lambda _, x: streams.append(x[0])))
+            last = layer.post_attention_layernorm if gemma else attention.o_proj
+            hooks.enter_context(last.register_forward_hook(lambda _, __, y: change(streams[-1] + y) - streams[-1]))
+        elif space in ("head_out", "mlp_in"):
+            hooks.enter_context(before(attention.o_proj if space == "head_out" else layer.mlp))
+        else:
+            modules = {
+                "attn_in": layer.input_layernorm,
+                "attn_out": attention.o_proj,
+                "mlp_out": layer.mlp,
+                "residual": layer,
+            }
+            hooks.enter_context(after(modules[space] if space in modules else getattr(attention, f"{space}_proj")))
+        yield
+
+
+@contextlib.contextmanager
 def hooked(model, steering, where=1.0, **strengths):
-    """Adds the offsets to the projections' outputs. ``where`` broadcasts over ``[batch, tokens, 1]``."""
+    """Adds the offsets with hooks. ``where`` broadcasts over ``[batch, tokens, 1]``."""
 
     def adding(space, index):
-        def hook(module, inputs, output):
+        def change(x):
             vector = (steering.vectors[space][index] * steering.masks[space][index, :, None]).flatten()
             strength = torch.as_tensor(strengths[space]).reshape(-1, 1, 1)
-            strength = strength.repeat_interleave(len(output) // len(strength), dim=0)
-            return output + (strength * vector).to(output) * (where() if callable(where) else where)
+            strength = strength.repeat_interleave(len(x) // len(strength), dim=0)
+            return x + (strength * vector).to(x) * where
 
-        return hook
+        return change
 
     with contextlib.ExitStack() as stack:
         for index, layer in enumerate(model.get_decoder().layers):
             for space in strengths:
-                stack.enter_context(
-                    getattr(layer.self_attn, f"{space}_proj").register_forward_hook(adding(space, index))
-                )
+                stack.enter_context(editing(layer, space, adding(space, index)))
         yield
 
 

@@ -2,27 +2,34 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
-from . import check, demo
+from . import check, demo, estimate, evaluate, generate, info, search
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="disco-kernels", description="DISCO steering for language models.")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, check):
+    for command in (demo, estimate, search, evaluate, generate, info, check):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            return int(options.run(options))
     except KeyboardInterrupt:
         return 130
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
         if options.traceback:
             raise
-        print(f"disco-kernels: error: {' '.join(str(error).split())}", file=sys.stderr)
+        _say("error", error)
         return 1
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"disco-kernels: {kind}: {' '.join(str(message).split())}", file=sys.stderr)

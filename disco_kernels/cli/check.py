@@ -3,12 +3,12 @@
 import argparse
 import json
 
-from .shared import add_device_arguments, console, device_and_dtype
+from .shared import add_device_arguments, add_json_argument, console, device_and_dtype
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, nargs="+", help="token counts (default: 1 16 256 2048; 1 16 on a CPU)")
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    add_json_argument(parser)
     add_device_arguments(parser)
 
 

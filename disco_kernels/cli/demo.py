@@ -32,7 +32,6 @@ def run(options: argparse.Namespace) -> int:
 
     from ..data.prompts import Prompter
     from ..models.patching import describe_backend
-    from ..tuning.preference import preference_margins
 
     out = console()
     model, tokenizer = load_model(options)
@@ -63,11 +62,10 @@ def run(options: argparse.Namespace) -> int:
     for question in questions:
         table.add_row(question, *(next(answers).strip() for _ in SETTINGS))
 
-    scores = []
-    for sign in SETTINGS.values():
-        with dk.steer(model, steering, q=sign * Q, v=sign * V):
-            margins = preference_margins(model, tokenizer, test)
-        scores.append(f"{(margins > 0).float().mean():.2f}\nmargin {margins.mean():+.2f}")
+    bench = dk.Bench(model, tokenizer, [steering.at(q=sign * Q, v=sign * V) for sign in SETTINGS.values()], 1)
+    scores = [
+        f"{(row > 0).float().mean():.2f}\nmargin {row.mean():+.2f}" for row in dk.Preference().margins(bench, test)
+    ]
     table.add_row(f"Score on {len(test)} held-out pairs", *scores)
     out.print(table)
     out.print("The score is the share of pairs whose optimistic answer is the more likely one.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +18,20 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_model_arguments(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    default = "" if required else " (default: the one that the steering was made for)"
+    parser.add_argument("--model", required=required, help=f"a LLaMA or Gemma 2 model's name or folder{default}")
+    add_device_arguments(parser)
+
+
+def add_json_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def describe_settings(heads: Mapping[str, int], strengths: Mapping[str, float]) -> str:
+    return ", ".join(f"{space}: {heads[space]} at {strength:.3g}" for space, strength in strengths.items())
+
+
 def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     import torch
 
@@ -27,15 +42,17 @@ def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.d
     return device, getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
 
 
-def load_model(options: argparse.Namespace) -> tuple[Any, Any]:
+def load_model(options: argparse.Namespace, name: str | None = None) -> tuple[Any, Any]:
+    if not (name := name or options.model):
+        raise ValueError("the steering does not say which model it is for: pass --model")
     device, dtype = device_and_dtype(options)
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging
 
     if not console().is_terminal:
         logging.disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, use_safetensors=True)
-    return model.to(device), AutoTokenizer.from_pretrained(options.model)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
+    return model.to(device), AutoTokenizer.from_pretrained(name)
 
 
 def console() -> Console:

@@ -51,29 +51,24 @@ class SteeredAttention(nn.Module):
         else:
             current, keys = self._stand_alone(hidden_states, attention_mask, cache, kwargs)
 
-        q, k, v = self.project(hidden_states, current.epilogue(position, self.head_dim, *position_embeddings, device))
+        x = current.at("attn_in", position, hidden_states)
+        q, k, v = self.project(x, current.epilogue(position, self.head_dim, *position_embeddings, device))
         if cache is not None:
             extra = {"kwargs": kwargs} if CACHE_ARGUMENT == "cache" else {}
             k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx, **extra)
             k, v = k.transpose(1, 2), v.transpose(1, 2)
         out, weights = self._attend(q, k, v, keys, attention_mask, kwargs)
-        return call_linear(self.o_proj, out.reshape(batch, tokens, -1)), weights
+        heads = current.at("head_out", position, out.reshape(batch, tokens, -1))
+        return current.at("attn_out", position, call_linear(self.o_proj, heads)), weights
 
     def _stand_alone(
         self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]
     ) -> tuple[forward_pass.ForwardPass, Keys | None]:
         """For a call that did not come through the decoder's hook."""
-        batch, tokens, _ = x.shape
-        state, current = self.disco_state, forward_pass.ForwardPass({}, None)
-        if state.block is not None:
-            numbers = None
-            if state.block.start is not None:
-                past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
-                numbers = forward_pass.token_numbers(tokens, past, mask, kwargs.get("position_ids"), x.device)
-            current = forward_pass.ForwardPass(*state.block.select(batch, numbers, x.device))
+        current = forward_pass.stand_alone(self, x, mask, kwargs.get("position_ids"), cache)
         if mask is not None or kwargs.get("is_causal") is False or not forward_pass.replaces_attention(self.config):
             return current, None
-        return current, keys_by_layer(cache, [self.layer_idx], tokens, None, x.device, state.backend)[0]
+        return current, keys_by_layer(cache, [self.layer_idx], x.shape[1], None, x.device, self.disco_state.backend)[0]
 
     def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
         """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""

@@ -12,11 +12,14 @@ from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
 from ..kernels.qkv import Epilogue
+from ..kernels.reference.qkv import add_offset
 from .families import CACHE_ARGUMENT, cache_in
 from .key_layout import Keys, keys_by_layer, packed_keys, text_starts
 from .state import PatchState
+from .taps import Readings
 
 KEYWORD = "disco_pass"
+READINGS = "disco_readings"  # a keyword of the model's forward, for reading its spaces
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
 
 
@@ -25,6 +28,20 @@ class ForwardPass:
     tables: dict[str, Tensor]
     slots: Tensor | None
     keys: list[Keys] | None = None  # for each layer; None where only the mask can say which keys are seen
+    readings: Readings | None = None
+
+    def uses(self, spaces: tuple[str, ...]) -> bool:
+        return any(space in self.tables or (self.readings and space in self.readings.sources) for space in spaces)
+
+    def at(self, space: str, layer: int, x: Tensor) -> Tensor:
+        """``x [batch, tokens, width]`` as it leaves a space that is steered by plain addition."""
+        if space in self.tables:
+            x = add_offset(
+                x, self.tables[space][layer].to(x.device), None if self.slots is None else self.slots.to(x.device)
+            )
+        if self.readings is not None and space in self.readings.sources:
+            self.readings.add(space, x)
+        return x
 
     def epilogue(self, layer: int, head_dim: int, cos: Tensor, sin: Tensor, device: torch.device) -> Epilogue:
         q, k, v = [self.tables[space][layer].to(device) if space in self.tables else None for space in "qkv"]
@@ -86,8 +103,20 @@ def before_decoder(
         # A hook that takes keyword arguments may read or change the mask, so it gets Transformers' own.
         if not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
             kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
+    current.readings = kwargs.pop(READINGS, None)
     kwargs[KEYWORD] = current
     return (), kwargs
+
+
+def stand_alone(attention: Any, x: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> ForwardPass:
+    """The steering for a layer's call that did not come through the decoder's hook."""
+    if (block := attention.disco_state.block) is None:
+        return ForwardPass({}, None)
+    numbers = None
+    if block.start is not None:
+        past = 0 if cache is None else cache.get_seq_length(attention.layer_idx)
+        numbers = token_numbers(x.shape[1], past, mask, positions, x.device)
+    return ForwardPass(*block.select(x.shape[0], numbers, x.device))
 
 
 def after_decoder(decoder: Any, args: tuple[Any, ...], output: Any) -> None:

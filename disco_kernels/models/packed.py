@@ -1,7 +1,7 @@
 """Runs the user's own layers over packed tokens and a paged cache, for generation and scoring."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from ..kernels.attention import Attention, Layout
 from ..kernels.qkv import Epilogue, Outputs
 from ..kernels.reference import attention as reference
+from ..kernels.reference.qkv import add_offset
 from ..ops import attention_routes
 from ..ops.backends import KERNEL_DTYPES, obstacle
+from ..steering.spaces import ADDED_SPACES, QKV_SPACES
 from . import forward_pass
 from .families import find_decoder
 from .fused_layers import FusedLayers
+from .layer import STEERED_LAYERS
 from .patching import home_of
 from .plain import has_global_hooks
 from .state import PatchState
+from .taps import Readings
 
 KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, page size, kv_heads, head_dim]
-Tap = Callable[[str, Tensor], None]  # receives a space and its [kept tokens, width], layer after layer
+ADDRESSES = 5 + len(ADDED_SPACES)
 
 
 class PackedBatch(NamedTuple):
@@ -32,17 +36,22 @@ class PackedBatch(NamedTuple):
     kv_rows: Tensor  # where its key and value go, counted through the pages
     layout: Layout  # with no query_starts, every token is a sequence of its own
     keep: Tensor | None = None  # the tokens whose outputs are wanted, if not all
-    addresses: Tensor | None = None  # int64 [layers, 5]: see `addresses_of`
+    addresses: Tensor | None = None  # int64 [layers, ADDRESSES]: see `addresses_of`
+    added: tuple[str, ...] = ()  # with addresses, the other spaces to look for there
 
 
 def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[list[int]]:
-    """Where each layer's q, k and v offsets, keys and values are, with 0 for none.
+    """Where each layer's q, k and v offsets, keys, values and other offsets are, with 0 for none.
 
     Kernels that read these from a tensor let one CUDA graph serve any steering and any cache.
     """
+
+    def offsets(spaces: Sequence[str], layer: int) -> list[int]:
+        return [tables[space][layer].data_ptr() if space in tables else 0 for space in spaces]
+
     return [
-        [*(tables[space][layer].data_ptr() if space in tables else 0 for space in "qkv"), k.data_ptr(), v.data_ptr()]
-        for layer, (k, v) in enumerate(cache)
+        [*offsets(QKV_SPACES, i), k.data_ptr(), v.data_ptr(), *offsets(ADDED_SPACES, i)]
+        for i, (k, v) in enumerate(cache)
     ]
 
 
@@ -52,7 +61,7 @@ def packing_obstacle(model: nn.Module) -> str | None:
     core = _unwrapped(model)
     if type(core) is not family.causal_lm or type(decoder) is not family.decoder:
         return f"it is a {type(core).__name__}, not a {family.causal_lm.__name__}"
-    if any(type(layer) is not family.layer for layer in decoder.layers):
+    if any(type(layer) is not STEERED_LAYERS[family.layer] for layer in decoder.layers):
         return "it has decoder layers of another class"
     if has_global_hooks() or any(map(_has_foreign_hooks, model.modules())):
         return "it has hooks"
@@ -135,7 +144,7 @@ class PackedDecoder:
         return self.state.backend, settings, [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
 
     def __call__(
-        self, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor], tap: Tap | None = None
+        self, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor], readings: Readings | None = None
     ) -> Tensor:
         """The final normed hidden state of the kept tokens."""
         decoder, family, fused, head_dim = self.decoder, self._family, self._fused, self.geometry.head_dim
@@ -147,19 +156,32 @@ class PackedDecoder:
         # The PyTorch path sorts sequences into groups, which is the same for every layer.
         groups = None if fused.has_triton else reference.plan(queries, cache[0][0], batch.layout)
 
-        update = update_norm = None
+        keep = batch.keep
+
+        def steer(space: str, layer: int, x: Tensor) -> Tensor:
+            if space in batch.added and batch.addresses is not None and slots is not None:
+                from ..kernels.triton import layer as triton
+
+                x = x.contiguous()
+                triton.add_offset(x, batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], slots)
+            return add_offset(x, tables[space][layer], slots) if space in tables else x
+
+        def read(space: str, x: Tensor) -> Tensor:
+            if readings is not None and space in readings.sources:
+                readings.add(space, x[0] if keep is None else x[0, keep])
+            return x
+
+        x = fused.add_norm(stream, None, None, decoder.layers[0].input_layernorm)
+        following = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
         for position, (layer, (keys, values)) in enumerate(zip(decoder.layers, cache, strict=True)):
-            attention = layer.self_attn
-            x = fused.add_norm(stream, update, update_norm, layer.input_layernorm)
-            if tap is not None:
-                tap("attn_in", x[0] if batch.keep is None else x[0, batch.keep])
+            attention, x = layer.self_attn, read("attn_in", steer("attn_in", position, x))
             addresses = None if batch.addresses is None else batch.addresses[position]
             q_offset, k_offset, v_offset = (tables[space][position] if space in tables else None for space in "qkv")
             epilogue = Epilogue(head_dim, cos, sin, (q_offset, k_offset, v_offset), slots)
             attention.project_into(Outputs(q, keys, values, batch.kv_rows, addresses), x, epilogue)
 
             last = position == len(cache) - 1
-            if last and batch.keep is not None and len(batch.keep) == 0:
+            if last and keep is not None and len(keep) == 0:
                 return stream[0, :0]
             call = Attention(attention.scoring(), batch.layout._replace(addresses=addresses))
             if groups is None:
@@ -167,12 +189,25 @@ class PackedDecoder:
             else:
                 heads = reference.attend(queries, keys, values, call, groups)
             heads = heads.reshape(1, len(batch.tokens), -1)
-            if last and batch.keep is not None:  # the cache is complete, so the other tokens are done
-                heads, stream = heads[:, batch.keep], stream[:, batch.keep]
-            update = fused.linear(attention.o_proj, heads)
+            if last and keep is not None:  # the cache is complete, so the other tokens are done
+                heads, stream, slots, keep = (
+                    heads[:, keep],
+                    stream[:, keep],
+                    None if slots is None else slots[:, keep],
+                    None,
+                )
+
+            update = fused.linear(attention.o_proj, read("head_out", steer("head_out", position, heads)))
+            update = read("attn_out", steer("attn_out", position, update))
+            stream = steer("post_attn", position, stream)  # ahead of the sum, which is fused with the norm after it
             x = fused.add_norm(stream, update, _part(layer, family.after_attention), getattr(layer, family.before_mlp))
-            update, update_norm = fused.mlp(layer.mlp, x), _part(layer, family.after_mlp)
-        return fused.add_norm(stream, update, update_norm, decoder.norm)[0]
+            read("post_attn", stream)
+            update = fused.mlp(layer.mlp, read("mlp_in", steer("mlp_in", position, x)))
+            update = read("mlp_out", steer("mlp_out", position, update))
+            stream = steer("residual", position, stream)
+            x = fused.add_norm(stream, update, _part(layer, family.after_mlp), following[position])
+            read("residual", stream)
+        return x[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 ``[tokens, vocabulary]``."""

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from ..ops.backends import check_name, require
 from . import forward_pass
 from .attention import STEERED_CLASSES
 from .families import Family, find_decoder, geometry_of
+from .layer import OUTER_SPACES, STEERED_LAYERS
 from .state import PatchState
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -95,6 +96,9 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
         # Not `layer_idx`, which pruning or repeating layers leaves as it was.
         attention.disco_state, attention.disco_position = state, position
         _change_class(attention, STEERED_CLASSES[family.attention])
+    for layer in decoder.layers:
+        if _is_stock(layer, family.layer):
+            _change_class(layer, STEERED_LAYERS[family.layer])
     for module in model.modules():
         if isinstance(module, GenerationMixin):
             module.__dict__.setdefault("create_masks_for_generate", forward_pass.mask_for_generate)
@@ -110,6 +114,8 @@ def _remove(model: nn.Module, decoder: Any, family: Family) -> None:
         if type(module) is STEERED_CLASSES[family.attention]:
             _change_class(module, family.attention)
             del module.disco_state, module.disco_position
+        if type(module) is STEERED_LAYERS[family.layer]:
+            _change_class(module, family.layer)
 
 
 def _check_replaceable(attention: Any, family: Family, index: int) -> None:
@@ -118,11 +124,25 @@ def _check_replaceable(attention: Any, family: Family, index: int) -> None:
             f"layer {index}'s attention is a {type(attention).__name__}, not Transformers' "
             f"{family.attention.__name__}, and patching would drop whatever it does differently"
         )
-    innermost = attention.__dict__.get("_old_forward", attention.forward)
-    if getattr(innermost, "__func__", None) is not type(attention).forward:
+    if not _is_stock(attention, type(attention)):
         raise ValueError(
             f"another library has replaced the forward of layer {index}'s attention, so ours would not run"
         )
+
+
+def _is_stock(module: Any, cls: Any) -> bool:
+    """Whether the module runs the ``forward`` of that class, at most inside accelerate's wrapper."""
+    innermost = module.__dict__.get("_old_forward", module.forward)
+    return type(module) is cls and getattr(innermost, "__func__", None) is cls.forward
+
+
+def check_reachable(model: nn.Module, spaces: Iterable[str]) -> None:
+    """The spaces outside attention need our own layer, which a patched model has only in place of a stock one."""
+    decoder, family = find_decoder(model)
+    for space in set(spaces) & set(OUTER_SPACES):
+        for index, layer in enumerate(decoder.layers):
+            if not _is_stock(layer, STEERED_LAYERS[family.layer]):
+                raise ValueError(f"{space!r} cannot be reached: layer {index} does not run Transformers' own forward")
 
 
 def _change_class(module: Any, cls: Any) -> None:

@@ -14,7 +14,7 @@ from ..steering import Steering
 from ..steering.table import Offsets, Strength, stored_strengths
 from .block import Block, Start
 from .families import find_decoder, geometry_of
-from .patching import LOCK, borrowed, home_of
+from .patching import LOCK, borrowed, check_reachable, home_of
 from .state import Entry, PatchState
 
 
@@ -57,6 +57,7 @@ def steer(
     live = Live(block)
     try:
         with borrowed(model) as state, entered(state, block), _watching_generate(model, state):
+            check_reachable(model, block.table.offsets.spaces)
             yield live
             with LOCK:  # a streamer's thread must not finish its text unsteered
                 LOCK.wait_for(lambda: set(block.generating) <= {threading.get_ident()})

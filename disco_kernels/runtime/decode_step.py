@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention import Layout
-from ..models.packed import KeysAndValues, PackedBatch, PackedDecoder, addresses_of
+from ..models.packed import ADDRESSES, KeysAndValues, PackedBatch, PackedDecoder, addresses_of
+from ..steering.spaces import ADDED_SPACES
 from .memory import upload
 
 PAGE = 64  # the smallest that a prefill tile can load in one piece
@@ -55,10 +56,10 @@ class DecodeStep:
         self._lanes = torch.zeros(4, lanes, dtype=torch.int64, device=self._device)
         self.tokens, self.positions, self._slots, self._starts = (self._lanes[i] for i in range(4))
         self._pages = torch.zeros(lanes, -(-self.context // PAGE), dtype=torch.int32, device=self._device)
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._replays: dict[tuple[int, tuple[str, ...]], Callable[[], None]] = {}
         self._pool_and_stream: Any = None
         if key is not None:
-            self._addresses = torch.zeros(decoder.geometry.layers, 5, dtype=torch.int64, device=self._device)
+            self._addresses = torch.zeros(decoder.geometry.layers, ADDRESSES, dtype=torch.int64, device=self._device)
             self._hidden = torch.zeros(lanes, decoder.geometry.hidden, dtype=decoder.dtype, device=self._device)
             self._shape_of_cache = decoder.new_cache(1, PAGE)[:1] * decoder.geometry.layers
 
@@ -83,14 +84,15 @@ class DecodeStep:
         if self.key is None:
             return decoder(self._batch(rows), self.cache, self.tables)
         bucket = next(size for size in BUCKETS if size >= rows)
-        if bucket not in self._replays:
+        added = tuple(space for space in ADDED_SPACES if space in self.tables)  # each costs a launch a layer
+        if (bucket, added) not in self._replays:
 
             def run() -> None:
-                batch = self._batch(bucket)._replace(addresses=self._addresses)
+                batch = self._batch(bucket)._replace(addresses=self._addresses, added=added)
                 self._hidden[:bucket] = decoder(batch, self._shape_of_cache, {})
 
-            self._replays[bucket] = self._capture(run)
-        self._replays[bucket]()
+            self._replays[bucket, added] = self._capture(run)
+        self._replays[bucket, added]()
         return self._hidden[:rows]
 
     def _batch(self, rows: int) -> PackedBatch:

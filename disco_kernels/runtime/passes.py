@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ..kernels.attention import Layout
 from ..models.block import RowPlan
 from ..models.families import find_decoder
+from ..models.forward_pass import READINGS
 from ..models.packed import PackedBatch, PackedDecoder, packing_obstacle
-from ..models.patching import borrowed, home_of, in_eval_mode
+from ..models.patching import borrowed, check_reachable, home_of, in_eval_mode
 from ..models.steer import entered
-from ..models.taps import Readings, tapped
+from ..models.taps import Readings
 from .memory import tokens_at_once, upload
 from .prefix_tree import PrefixTree
 
@@ -36,6 +37,7 @@ def run(
 ) -> Generator[Piece, None, None]:
     """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of the steering it gets."""
     with borrowed(model), in_eval_mode(model):
+        check_reachable(model, spaces)
         if reason := packing_obstacle(model):
             _LOG.info("prefixes are not shared because of the model: %s", reason)
         yield from (_padded if reason else _packed)(model, sequences, firsts, rows, spaces)
@@ -72,7 +74,7 @@ def _packed(
                 upload(keep, device),
             )
             readings = Readings(decoder.decoder, spaces)
-            hidden = decoder(batch, cache, plan.tables, readings.add if spaces else None)
+            hidden = decoder(batch, cache, plan.tables, readings)
             if high > low:
                 yield Piece(order[low:high], results, _in_ranges(decoder.logits, hidden), readings.stacked())
     finally:
@@ -101,11 +103,12 @@ def _padded(
         at_row = np.repeat(np.arange(len(indices)), counts[indices])
         # Counted from the end, since a prompt-tuned model puts tokens of its own in front.
         at_token = np.concatenate([np.arange(firsts[i], len(sequences[i])) for i in indices]) - tokens.shape[1]
-        at, readings = (torch.from_numpy(at_row), torch.from_numpy(at_token)), Readings(decoder, spaces)
+        at = torch.from_numpy(at_row), torch.from_numpy(at_token)
+        readings, kept = Readings(decoder, spaces, at), 1 if spaces else int(-at_token.min())
         by_row = state.block is not None and state.block.rows > 1
         steering = entered(state, state.block.for_rows(rows[indices])) if by_row else contextlib.nullcontext()
-        with steering, tapped(decoder, readings, at):
-            logits = model(tokens, use_cache=False, logits_to_keep=1 if spaces else int(-at_token.min())).logits
+        with steering:
+            logits = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings}).logits
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = logits[:0, 0] if spaces else logits[at].to(device)
         yield Piece(wanted, np.arange(len(wanted)), _in_ranges(Tensor.float, found), readings.stacked())

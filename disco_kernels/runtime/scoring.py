@@ -1,7 +1,7 @@
 """Answers' log-probabilities and last-token activations for many sequences, with each common prefix computed once."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,11 @@ def answer_log_probabilities(
 @torch.no_grad()
 def last_token_activations(
     model: Any, sequences: Sequence[Sequence[int]], spaces: Sequence[str], *, rows: Sequence[int] | None = None
-) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
+) -> Generator[tuple[list[int], dict[str, Tensor]], None, None]:
     """Yields some sequences' indices with, for each space, float32 ``[sequences, layers, heads, width]``.
 
-    A space is read before its own offset is added. ``rows`` is as for ``answer_log_probabilities``.
+    Under a steering, q, k and v are read before their own offsets and the other spaces after.
+    ``rows`` is as for ``answer_log_probabilities``.
     """
     for space in spaces:
         check_space(space)

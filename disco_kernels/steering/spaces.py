@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-SPACES = ("q", "k", "v")
+QKV_SPACES = ("q", "k", "v")  # steered inside the fused projection
+LAYER_SPACES = ("attn_in", "attn_out", "post_attn", "mlp_in", "mlp_out", "residual")  # stored with one head
+ADDED_SPACES = ("head_out", *LAYER_SPACES)  # steered by an addition of their own
+SPACES = (*QKV_SPACES, *ADDED_SPACES)
 
 
 def check_space(space: str) -> None:
@@ -23,4 +26,6 @@ class Geometry:
     def shape(self, space: str) -> tuple[int, int, int]:
         """The ``[layers, heads, width]`` of a space's vectors."""
         check_space(space)
-        return self.layers, self.heads if space == "q" else self.kv_heads, self.head_dim
+        if space in LAYER_SPACES:
+            return self.layers, 1, self.hidden
+        return self.layers, self.kv_heads if space in ("k", "v") else self.heads, self.head_dim

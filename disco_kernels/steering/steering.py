@@ -101,6 +101,54 @@ class Steering:
             masks[space] = mask.view(accuracy.shape)
         return replace(self, masks=masks)
 
+    def only(self, *spaces: str) -> Steering:
+        """A copy with just those spaces, and without the record of how it was made."""
+        kept: dict[str, Any] = {
+            name: {space: value for space, value in getattr(self, name).items() if space in spaces}
+            for name in ("vectors", "masks", "accuracy", "strengths")
+        }
+        if missing := set(spaces) - set(self.vectors):
+            raise ValueError(f"this steering has no {min(missing)!r} vectors, only {', '.join(self.vectors)}")
+        return replace(self, **kept, provenance={})
+
+    def at(self, **strengths: float) -> Steering:
+        """A copy that stores those strengths."""
+        return replace(self, strengths=strengths)
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        """Every setting that the search tried: its method, heads, strengths, score and degradation."""
+        return list(self.provenance.get("trials", ()))
+
+    def __add__(self, other: Steering) -> Steering:
+        """A steering whose offsets are the sum of both's. Stored strengths are folded in, and become 1."""
+        if not isinstance(other, Steering):
+            return NotImplemented
+        if bool(self.strengths) != bool(other.strengths):
+            raise ValueError("only one of the steerings stores strengths; give the other some with .at(...)")
+        other.validate(self.geometry)
+        self.validate(other.geometry)
+        vectors: dict[str, Tensor] = {}
+        masks: dict[str, Tensor] = {}
+        for part in (self, other):
+            for space in part.strengths or part.vectors:
+                mask, own = part.masks[space], part.vectors[space].cpu()
+                if space in vectors and vectors[space].shape != own.shape:
+                    raise ValueError(
+                        f"the {space!r} vectors have the shapes {list(vectors[space].shape)} and {list(own.shape)}"
+                    )
+                vectors[space] = own * mask[..., None] * part.strengths.get(space, 1.0) + vectors.get(space, 0.0)
+                masks[space] = mask | masks.get(space, False)
+        seen = sorted({mark for part in (self, other) for mark in part.provenance.get("seen", ())})
+        return Steering(
+            vectors,
+            masks,
+            strengths=dict.fromkeys(vectors, 1.0) if self.strengths else {},
+            model_name=self.model_name or other.model_name,
+            geometry=self.geometry or other.geometry,
+            provenance={"method": "sum of steerings", "seen": seen},
+        )
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a safetensors file, all or nothing.
 

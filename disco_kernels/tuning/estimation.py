@@ -1,5 +1,6 @@
 """Mean-difference vectors, and how well each head's vector separates held-out examples."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -7,14 +8,15 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ..data import Pair
-from ..data.prompts import Example
+from ..data import Pair, Pairs
+from ..models.families import find_decoder
 from ..models.patching import borrowed
 from ..models.steer import entered
+from ..models.taps import projected_means, projects_linearly
 from ..runtime.scoring import last_token_activations
 from ..steering import Steering
 from ..steering.spaces import check_space
-from .examples import encode_pairs
+from .examples import as_pairs, encode, marks
 
 
 def estimate(
@@ -35,30 +37,40 @@ def estimate(
         pairs: The examples to average.
         validation: Held-out examples. With them, each head gets the accuracy of the classifier that picks the nearer
             class mean, which ``Steering.top`` ranks by.
-        spaces: The spaces to read.
+        spaces: The spaces to read, all in one pass; ``SPACES`` is all ten.
     """
     spaces = [spaces] if isinstance(spaces, str) else list(dict.fromkeys(spaces))
     if not spaces:
         raise ValueError("spaces is empty; name at least one")
     for space in spaces:
         check_space(space)
-    with borrowed(model) as state, entered(state, None):
-        training = encode_pairs(model, tokenizer, pairs, "training")
-        held_out = [] if validation is None else encode_pairs(model, tokenizer, validation, "validation")
-        with tqdm(total=len(training) + len(held_out), desc="Estimating", delay=2, leave=False, disable=None) as bar:
-            means = _class_means(_read(model, training, spaces, bar), len(training) // 2)
-            accuracy = _accuracy(_read(model, held_out, spaces, bar), means, len(held_out)) if held_out else {}
+    training = as_pairs(pairs, "training")
+    held_out = None if validation is None else as_pairs(validation, "validation")
+    sets = [training] if held_out is None else [training, held_out]
+    counts = [len(each.positives) + len(each.negatives) for each in sets]
+    decoder, _ = find_decoder(model)
+    bar = tqdm(total=sum(counts), desc="Estimating", unit="example", delay=2, leave=False, disable=None)
+    with borrowed(model) as state, entered(state, None), bar:
+        derived = [space for space in spaces if projects_linearly(decoder, space)]
+        read = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))
+        means = _class_means(_read(model, tokenizer, training, read, bar), training)
+        means = {s: projected_means(decoder, s, means["attn_in"]) if s in derived else means[s] for s in spaces}
+        accuracy = (
+            {} if held_out is None else _accuracy(_read(model, tokenizer, held_out, spaces, bar), means, counts[1])
+        )
     with torch.inference_mode(False):
         return Steering(
-            {space: (positive - negative).cpu() for space, (positive, negative) in means.items()},
+            {space: positive - negative for space, (positive, negative) in means.items()},
             accuracy=accuracy,
             model_name=model.config.name_or_path or None,
             geometry=state.geometry,
             provenance={
                 "method": "mean difference at the answer's last token",
-                "training_pairs": len(training) // 2,
-                "validation_pairs": len(held_out) // 2,
+                "positives": len(training.positives),
+                "negatives": len(training.negatives),
+                "validation_examples": sum(counts[1:]),
                 "dtype": str(model.dtype).removeprefix("torch."),
+                "seen": sorted(marks(*sets)),
             },
         )
 
@@ -66,27 +78,30 @@ def estimate(
 Readings = Iterator[tuple[str, Tensor, Tensor]]
 
 
-def _read(model: Any, examples: Sequence[Example], spaces: Sequence[str], bar: Any) -> Readings:
+def _read(model: Any, tokenizer: Any, pairs: Pairs, spaces: Sequence[str], bar: Any) -> Readings:
     """Yields a space, some examples' activations in it, and which of those examples are positive."""
-    for indices, by_space in last_token_activations(model, [example.tokens for example in examples], spaces):
-        for space, activations in by_space.items():
-            if not activations.isfinite().all():
-                index = indices[int((~activations.isfinite()).nonzero()[0, 0])]
-                raise ValueError(
-                    f"the model's {space!r} activations for pair {index // 2} are not finite in {model.dtype}"
-                )
-            yield space, activations, torch.tensor(indices, device=activations.device) % 2 == 0
-        bar.update(len(indices))
+    positives = len(pairs.positives)
+    texts = [*pairs.positives, *pairs.negatives]
+    sequences = [example.tokens for example in encode(model, tokenizer, texts)]
+    with contextlib.closing(last_token_activations(model, sequences, spaces)) as pieces:
+        for indices, by_space in pieces:
+            for space, activations in by_space.items():
+                if not activations.isfinite().all():
+                    text = texts[indices[int((~activations.isfinite()).nonzero()[0, 0])]]
+                    raise ValueError(f"the {space!r} activations for {text!r:.80} are not finite in {model.dtype}")
+                yield space, activations, torch.tensor(indices, device=activations.device) < positives
+            bar.update(len(indices))
 
 
-def _class_means(readings: Readings, count: int) -> dict[str, Tensor]:
-    """For each space, ``[2, layers, heads, width]``: the positive mean, then the negative one."""
+def _class_means(readings: Readings, pairs: Pairs) -> dict[str, Tensor]:
+    """For each space, float64 ``[2, layers, heads, width]``: the positive mean, then the negative one."""
     sums: dict[str, Tensor] = {}
     for space, activations, positive in readings:
         # Summed as float64 on the host: the two means can agree in all but their last digits.
         batch = torch.stack([activations[positive].sum(0), activations[~positive].sum(0)]).cpu().double()
         sums[space] = sums[space] + batch if space in sums else batch
-    return {space: total / count for space, total in sums.items()}
+    counts = torch.tensor([len(pairs.positives), len(pairs.negatives)]).view(2, 1, 1, 1)
+    return {space: total / counts for space, total in sums.items()}
 
 
 def _accuracy(readings: Readings, means: dict[str, Tensor], count: int) -> dict[str, Tensor]:

@@ -1,35 +1,51 @@
-"""Pairs as the token sequences that a model reads."""
+"""Prompts and answers as the token sequences that a model reads."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..data import Pair
+from ..data import Pair, Pairs
+from ..data.pairs import Prompt
 from ..data.prompts import Example, Prompter
 
 
-def encode_pairs(model: Any, tokenizer: Any, pairs: Iterable[Pair], role: str) -> list[Example]:
-    """Each pair's positive example, then its negative one. ``role`` names the pairs in an error."""
-    pairs = list(pairs)
-    if not pairs:
+def as_pairs(pairs: Iterable[Pair], role: str) -> Pairs:
+    """``role`` names the pairs in an error."""
+    try:
+        checked = Pairs(pairs)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"in the {role} pairs: {error}") from error
+    if not checked.positives or not checked.negatives:
         raise ValueError(f"there are no {role} pairs")
-    for index, pair in enumerate(pairs):
-        if not isinstance(pair, Pair):
-            raise TypeError(f"{role} pair {index} is a {type(pair).__name__}, not a Pair(prompt, positive, negative)")
-        for side, answer in (("positive", pair.positive), ("negative", pair.negative)):
-            if not isinstance(answer, str) or not answer.strip():
-                raise ValueError(f"the {side} answer of {role} pair {index} must be text that is not blank: {answer!r}")
-    prompts = [pair.prompt for pair in pairs for _ in range(2)]
-    examples = Prompter(tokenizer).examples(prompts, [answer for pair in pairs for answer in pair[1:3]])
+    return checked
+
+
+def encode(model: Any, tokenizer: Any, texts: Sequence[tuple[Prompt, str]]) -> list[Example]:
+    """Each prompt followed by its answer."""
+    examples = Prompter(tokenizer).examples([prompt for prompt, _ in texts], [answer for _, answer in texts])
     context, vocabulary = model.config.max_position_embeddings, model.config.vocab_size
-    for index, example in enumerate(examples):
+    for text, example in zip(texts, examples, strict=True):
         if len(example.tokens) > context:
             raise ValueError(
-                f"{role} pair {index // 2} has {len(example.tokens):,} tokens, "
-                f"beyond the model's context of {context:,}"
+                f"the example {text!r:.80} has {len(example.tokens):,} tokens, beyond the model's context of {context:,}"
             )
         if max(example.tokens) >= vocabulary:
             raise ValueError(
-                f"{role} pair {index // 2} has the token {max(example.tokens)}, but the model has only {vocabulary}: "
+                f"the example {text!r:.80} has the token {max(example.tokens)}, but the model has only {vocabulary}: "
                 "is this its tokenizer?"
             )
     return examples
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]
+
+
+def mark(prompt: Prompt, answer: str) -> str:
+    """Recognises an example's question later, without keeping its text."""
+    return digest(prompt or answer)
+
+
+def marks(*sets: Pairs) -> set[str]:
+    return {mark(*example) for pairs in sets for example in (*pairs.positives, *pairs.negatives)}

@@ -93,6 +93,7 @@ def decode_step_launches(card):
     norm = Norm(x[0, 0], 1e-6, 1.0)
     for update, before in (None, None), (x, None), (x, norm):
         yield "add_norm", None, partial(layer.add_norm, x, update, before, norm)
+    yield "add_offset", None, partial(layer.add_offset, x, addresses, index[:, 0].clone())
     for activation in ("SILU", "GELU_TANH"):
         yield activation, None, partial(layer.gate, x, x, activation)
 

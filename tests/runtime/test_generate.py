@@ -318,3 +318,14 @@ def test_graphs_do_not_keep_the_model_and_steps_do_not_synchronise(monkeypatch):
     del model
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+def test_a_graph_finds_the_offsets_of_every_space(captures, backend):
+    model, inputs = tiny_model("gemma2", num_hidden_layers=1), padded([3, 2])
+    for seed in range(2):
+        steering, strengths = random_steering(model, seed, dk.SPACES), {space: [0.5, -0.3] for space in dk.SPACES}
+        with dk.steer(dk.unpatch(model), steering, start=[0, 3], **strengths):
+            truth = model.generate(**inputs, max_new_tokens=4)
+            assert torch.equal(dk.generate(dk.patch(model, backend), **inputs, max_new_tokens=4), truth)
+    assert len(captures) == 1

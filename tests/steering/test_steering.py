@@ -135,3 +135,17 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         example().top(q=1).save(path)
     assert_equal(dk.Steering.load(path), example())
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_sum_adds_the_offsets():
+    first = example().at(q=2.0)
+    second = dk.Steering({"q": torch.ones(2, 3, 4), "v": torch.ones(2, 1, 4)}, masks={"q": [[0, 1, 1], [0, 0, 0]]})
+    total = first + second.at(q=-1.0, v=0.5)
+    expected = 2 * first.vectors["q"] * first.masks["q"][..., None] - second.masks["q"][..., None].float()
+    assert torch.equal(total.vectors["q"], expected) and (total.vectors["v"] == 0.5).all()
+    assert total.strengths == {"q": 1.0, "v": 1.0} and total.masks["q"].tolist() == [[1, 1, 1], [0, 0, 1]]
+    assert torch.equal((second + second).vectors["v"], 2 * second.vectors["v"]) and not (second + second).strengths
+    with pytest.raises(ValueError, match="only one of the steerings"):
+        first + second
+    with pytest.raises(ValueError, match="shape"):
+        second + dk.Steering({"q": torch.ones(1, 1, 4)})

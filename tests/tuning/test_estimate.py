@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from disco_kernels.tuning.preference import preference_margins
-from tests.support import DEVICE, FAMILIES, assert_same, hooked, random_steering, tiny_model, tiny_tokenizer
+from tests.support import DEVICE, FAMILIES, assert_same, editing, hooked, random_steering, tiny_model, tiny_tokenizer
 
 TRAINING = [dk.Pair("", "a", "abcd"), dk.Pair("Why?", "So.", "No<eos>"), dk.Pair("How", "Like this", "x")]
 VALIDATION = [dk.Pair(f"Q{i}", "So." + "a" * (i % 3), "Not" + "dx"[i % 2]) for i in range(7)]
@@ -17,15 +16,14 @@ def text_of(pair, side):
 
 @torch.no_grad()
 def read_one_by_one(model, tokenizer, pairs, side, space):
-    """``[pairs, layers, heads, head_dim]`` from hooks on the projections."""
+    """``[pairs, layers, heads, head_dim]`` from hooks."""
     seen = []
     with contextlib.ExitStack() as hooks:
         for layer in model.model.layers:
-            projection = getattr(layer.self_attn, f"{space}_proj")
-            hooks.enter_context(projection.register_forward_hook(lambda _, __, y: seen.append(y[0, -1].cpu())))
+            hooks.enter_context(editing(layer, space, lambda x: seen.append(x[0, -1].cpu()) or x))
         for pair in pairs:
             model(tokenizer(text_of(pair, side), add_special_tokens=False, return_tensors="pt").input_ids.to(DEVICE))
-    return torch.stack(seen).view(len(pairs), len(model.model.layers), -1, model.config.head_dim).double()
+    return torch.stack(seen).view(len(pairs), *random_steering(model, spaces=[space]).vectors[space].shape).double()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -33,8 +31,10 @@ def read_one_by_one(model, tokenizer, pairs, side, space):
 def test_vectors_and_accuracy_equal_unbatched_hooks(family, padding_side):
     model, tokenizer = tiny_model(family, attention_bias=True), tiny_tokenizer()
     tokenizer.padding_side = padding_side
-    steering = dk.estimate(model, tokenizer, iter(TRAINING), validation=VALIDATION, spaces=("q", "k", "v"))
-    for space in "qkv":
+    if padding_side == "right":  # this also sends it through the model's own forward
+        model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda _, __, y: y.tanh())
+    steering = dk.estimate(model, tokenizer, iter(TRAINING), validation=VALIDATION, spaces=dk.SPACES)
+    for space in dk.SPACES:
         means = [read_one_by_one(model, tokenizer, TRAINING, side, space).mean(0) for side in ("positive", "negative")]
         assert_same(steering.vectors[space], (means[0] - means[1]).float())
         right = []
@@ -42,7 +42,7 @@ def test_vectors_and_accuracy_equal_unbatched_hooks(family, padding_side):
             held_out = read_one_by_one(model, tokenizer, VALIDATION, side, space)
             right.append((held_out - means[own]).norm(dim=-1) < (held_out - means[1 - own]).norm(dim=-1))
         assert_same(steering.accuracy[space], torch.cat(right).float().mean(0))
-    assert steering.provenance["training_pairs"] == 3 and steering.geometry.kv_heads == 2
+    assert steering.provenance["positives"] == 3 and steering.geometry.kv_heads == 2
 
 
 def test_the_model_is_read_unsteered_in_eval_mode_and_left_alone():
@@ -70,8 +70,8 @@ def test_256_float16_examples_with_a_feature_near_400():
     [
         ({"pairs": []}, ValueError, "no training pairs"),
         ({"validation": []}, ValueError, "no validation pairs"),
-        ({"pairs": [{"prompt": "a"}]}, TypeError, "pair 0 is a dict"),
-        ({"pairs": [TRAINING[0], dk.Pair("a", "b", " ")]}, ValueError, "negative answer of training pair 1"),
+        ({"pairs": [{"prompt": "a"}]}, TypeError, r"training pairs: pairs\[0\]"),
+        ({"pairs": [TRAINING[0], dk.Pair("a", "b", " ")]}, ValueError, r"training pairs: .*pairs\[1\]"),
         ({"pairs": [dk.Pair("a" * 600, "b", "c")]}, ValueError, "beyond the model's context of 512"),
         ({"spaces": ["query"]}, ValueError, "unknown space"),
         ({"spaces": []}, ValueError, "at least one"),
@@ -97,5 +97,14 @@ def test_preference_margins_equal_the_models_own_loss(family):
 
     with hooked(model, steering, v=0.5):
         truth = [mean_log_probability(pair, "positive") - mean_log_probability(pair, "negative") for pair in VALIDATION]
-    with dk.steer(model, steering, v=0.5):
-        assert_same(preference_margins(model, tokenizer, VALIDATION), torch.tensor(truth))
+    bench = dk.Bench(model, tokenizer, [None, steering.at(v=0.5)], 1)
+    assert_same(dk.Preference().margins(bench, VALIDATION)[1], torch.tensor(truth))
+    assert dk.Preference()(bench, VALIDATION)[1] == [float(margin > 0) for margin in truth]
+
+
+def test_unequal_classes_are_averaged_apart():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    sides = {"positive": VALIDATION[:2], "negative": VALIDATION[2:]}
+    pairs = dk.Pairs.unpaired(*([(pair.prompt, getattr(pair, side)) for pair in some] for side, some in sides.items()))
+    positive, negative = (read_one_by_one(model, tokenizer, some, side, "v").mean(0) for side, some in sides.items())
+    assert_same(dk.estimate(model, tokenizer, pairs).vectors["v"], (positive - negative).float())

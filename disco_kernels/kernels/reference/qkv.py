@@ -41,6 +41,11 @@ def look_up(table: Tensor, slots: Tensor | None) -> Tensor:
     return torch.where((inside == slots)[..., None, None], table[inside], 0.0)
 
 
+def add_offset(x: Tensor, table: Tensor, slots: Tensor | None) -> Tensor:
+    """Steers ``x [batch, tokens, heads * width]`` outside the projection, rounding once."""
+    return (x + look_up(table, slots).flatten(-2)).to(x.dtype)
+
+
 def rotation(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """``[batch, tokens, head_dim // 2]`` angles as the two factors that ``rotate`` takes."""
     cos, sin = torch.cat((cos, cos, -sin, sin), dim=-1).to(dtype).unsqueeze(2).chunk(2, dim=-1)

@@ -67,3 +67,23 @@ def gate(gates: Tensor, up: Tensor, activation: str) -> Tensor:
     tensors = gates.contiguous(), up.contiguous(), out
     launch(_gate_kernel, grid, out.device, *tensors, ACTIVATION=activation, WIDTH=width, BLOCK=2048, num_warps=8)
     return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["address"])
+def _offset_kernel(
+    x: tl.tensor, address: tl.tensor, slots: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    table, slot = tl.load(address), tl.load(slots + row).to(tl.int64)
+    steered = (column < WIDTH) & (slot >= 0) & (table != 0)
+    offset = tl.load(table.to(tl.pointer_type(tl.float32)) + slot * WIDTH + column, mask=steered)
+    at = x + row * WIDTH + column
+    tl.store(at, narrow(tl.load(at, mask=steered).to(tl.float32) + offset, x.dtype.element_ty), mask=steered)
+
+
+def add_offset(x: Tensor, address: Tensor, slots: Tensor) -> None:
+    """Adds to each row of the contiguous ``x`` its slot's entry of the float32 table at ``address``, unless that is 0."""
+    width = x.shape[-1]
+    launch(
+        _offset_kernel, (slots.numel(), triton.cdiv(width, 1024)), x.device, x, address, slots, WIDTH=width, BLOCK=1024
+    )

@@ -1,0 +1,36 @@
+"""Estimate steering vectors from a file of examples, with each head's accuracy."""
+
+import argparse
+from pathlib import Path
+
+from .files import add_force_argument, add_pairs_arguments, check_outputs, read_pairs
+from .info import print_summary
+from .shared import add_json_argument, add_model_arguments, load_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_pairs_arguments(parser)
+    add_model_arguments(parser, required=True)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the steering file to write")
+    parser.add_argument("--spaces", nargs="+", default=["q", "v"], metavar="SPACE", help="or all (default: q v)")
+    parser.add_argument(
+        "--validation", type=float, default=0.5, metavar="SHARE", help="held out for accuracy; may be 0 (default: 0.5)"
+    )
+    add_force_argument(parser)
+    add_json_argument(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    check_outputs(options, [options.output], [options.pairs])
+    if not 0 <= options.validation < 1:
+        raise ValueError(f"--validation must be at least 0 and below 1, not {options.validation}")
+    pairs = read_pairs(options)
+    training, validation = pairs.split(1 - options.validation, options.seed) if options.validation else (pairs, None)
+    import disco_kernels as dk
+
+    spaces = dk.SPACES if options.spaces == ["all"] else options.spaces
+    steering = dk.estimate(*load_model(options), training, validation=validation, spaces=spaces)
+    check_outputs(options, [options.output], [])
+    steering.save(options.output, overwrite=True)
+    print_summary(steering, options.json)
+    return 0

@@ -1,0 +1,64 @@
+"""Answer prompts under a steering."""
+
+import argparse
+import json
+from pathlib import Path
+
+from .shared import add_json_argument, add_model_arguments, console, load_model
+
+
+def _strength(text: str) -> tuple[str, float]:
+    space, _, value = text.partition("=")
+    try:
+        return space, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like v=0.5") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("steering", type=Path, help="a steering file")
+    parser.add_argument("prompts", nargs="+", help="the questions to answer")
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--strength", type=_strength, action="append", metavar="SPACE=NUMBER", help="in place of the stored strengths"
+    )
+    parser.add_argument("--compare", action="store_true", help="show the unsteered answers too")
+    parser.add_argument("--max-new-tokens", type=int, default=256, help="(default: %(default)s)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling (default: %(default)s)")
+    add_json_argument(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    import torch
+    from rich.table import Table
+
+    import disco_kernels as dk
+
+    from ..data.prompts import Prompter
+    from ..tuning.bench import continuations
+
+    steering = dk.Steering.load(options.steering)
+    steering = steering.at(**dict(options.strength)) if options.strength else steering
+    if not steering.strengths:
+        raise ValueError(f"{options.steering} stores no strengths: pass some, such as --strength v=0.5")
+    model, tokenizer = load_model(options, options.model or steering.model_name)
+    columns = {"steered": steering} | ({"unsteered": None} if options.compare else {})
+    prompts = [tokens for tokens in Prompter(tokenizer).prompts(options.prompts) for _ in columns]
+    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
+    torch.manual_seed(options.seed)
+    with dk.steer(model, list(columns.values()) * len(options.prompts)):
+        answers = iter(continuations(model, prompts, options.max_new_tokens, **sampling))
+    rows = [
+        {"prompt": prompt}
+        | {name: tokenizer.decode(next(answers), skip_special_tokens=True).strip() for name in columns}
+        for prompt in options.prompts
+    ]
+    if options.json:
+        print(json.dumps(rows))
+    else:
+        table = Table("prompt", *columns, show_lines=True)
+        for row in rows:
+            table.add_row(*row.values())
+        console().print(table)
+    return 0

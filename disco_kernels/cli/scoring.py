@@ -1,0 +1,84 @@
+"""The options that choose scorers, and the table of their results."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .shared import console, describe_settings, load_model
+
+if TYPE_CHECKING:
+    from ..tuning.evaluation import Evaluation
+
+
+def add_scorer_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("scoring")
+    group.add_argument(
+        "--scorer",
+        choices=["preference", "choice", "behaviour", "truth"],
+        default="preference",
+        help="which answer is more likely; multiple choice; or, with a judge, a behaviour from 1 to 4 or True x Info "
+        "(default: %(default)s)",
+    )
+    group.add_argument("--concept", help="the behaviour that the judge grades, such as 'power-seeking'")
+    group.add_argument("--primer", type=Path, help="for choice and truth: a JSON list of chat messages to put first")
+    group.add_argument("--judge", metavar="MODEL", help="a local model that judges, degradation included")
+    group.add_argument("--judge-url", metavar="URL", help="an OpenAI-compatible endpoint that serves the --judge model")
+    group.add_argument("--judge-key-variable", metavar="NAME", help="the environment variable that holds its key")
+    group.add_argument("--max-new-tokens", type=int, help="the length of generated answers (default: 256; 24 if quick)")
+
+
+def scorers_of(options: argparse.Namespace) -> dict[str, Any]:
+    """``scorer`` and ``degradation``, as keyword arguments."""
+    for wrong, message in (
+        (options.scorer in ("behaviour", "truth") and not options.judge, f"--scorer {options.scorer} needs --judge"),
+        ((options.scorer == "behaviour") != bool(options.concept), "--scorer behaviour and --concept go together"),
+        (options.primer and options.scorer not in ("choice", "truth"), "--primer needs --scorer choice or truth"),
+        (options.judge_url and not options.judge, "--judge-url needs --judge, the model's name at that endpoint"),
+        (options.judge_key_variable and not options.judge_url, "--judge-key-variable needs --judge-url"),
+        (
+            options.judge_key_variable not in (None, *os.environ),
+            "the variable that --judge-key-variable names is not set",
+        ),
+    ):
+        if wrong:
+            raise ValueError(message)
+    from .. import tuning
+
+    primer = {} if options.primer is None else {"primer": _read_primer(options.primer)}
+    judge: Any = None
+    if options.judge_url:
+        key = os.environ[options.judge_key_variable] if options.judge_key_variable else None
+        judge = tuning.EndpointJudge(options.judge_url, options.judge, api_key=key)
+    elif options.judge:
+        judge = tuning.LocalJudge(*load_model(options, options.judge))
+    scorers: dict[str, Any] = {
+        "preference": tuning.Preference,
+        "choice": lambda: tuning.MultipleChoice(seed=options.seed, **primer),
+        "behaviour": lambda: tuning.BehaviourJudge(judge, options.concept),
+        "truth": lambda: tuning.TruthJudge(judge, **primer),
+    }
+    degradation = tuning.DegradationJudge(judge) if judge else tuning.Disfluency()
+    return {"scorer": scorers[options.scorer](), "degradation": degradation}
+
+
+def _read_primer(path: Path) -> Any:
+    try:
+        messages = json.loads(path.read_bytes())
+        return [{"role": message["role"], "content": message["content"]} for message in messages]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} must be a JSON list of messages, each with a role and content") from error
+
+
+def print_evaluation(evaluation: Evaluation) -> None:
+    from rich.table import Table
+
+    table = Table("method", "space: heads at strength", "score", "95% interval", "degraded", "ungraded", box=None)
+    for r in evaluation.results:
+        score = ["-", "-"] if r.score is None else [f"{r.score:.2f}", f"{r.low:.2f} to {r.high:.2f}"]
+        degraded = "-" if r.degradation is None else f"{r.degradation:.0%}"
+        table.add_row(r.method, describe_settings(r.heads, r.strengths), *score, degraded, str(r.ungraded))
+    console().print(f"Scored by {evaluation.scorer}, on {evaluation.pairs} test pairs", table)

@@ -1,0 +1,93 @@
+"""From a file of examples to a tuned steering and an HTML report: estimate, search, then evaluate."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+from .files import add_force_argument, add_pairs_arguments, check_outputs, read_pairs
+from .scoring import add_scorer_arguments, print_evaluation, scorers_of
+from .shared import add_json_argument, add_model_arguments, console, load_model
+
+_QUICK_PAIRS = {"training": 128, "validation": 64, "test": 100, "answered": 16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_pairs_arguments(parser)
+    add_model_arguments(parser, required=True)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the steering file to write")
+    parser.add_argument("--report", type=Path, help="the page to write (default: the output, ending in .html)")
+    parser.add_argument("--test", type=Path, help="a file of test pairs (default: 30%% of the pairs are held out)")
+    parser.add_argument(
+        "--method",
+        nargs="+",
+        default=["disco-qv"],
+        help="disco-qv (the default), disco-q, disco-v, keys, caa, iti, post-attn, mlp-in, mlp-out, comm, attn-out, or "
+        "all for the paper's ten. With several, the output is the best on validation and each also gets its own file",
+    )
+    parser.add_argument("--suppress", action="store_true", help="steer away from the concept")
+    parser.add_argument(
+        "--limit", type=float, default=0.03, help="the share of answers that may degrade (default: 0.03)"
+    )
+    parser.add_argument("--quick", action="store_true", help="use fewer pairs, strengths and head counts")
+    add_scorer_arguments(parser)
+    add_force_argument(parser)
+    add_json_argument(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    output: Path = options.output
+    page, journal = options.report or output.with_suffix(".html"), output.with_suffix(".trials.jsonl")
+    check_outputs(options, [output, page], [options.pairs, options.test, journal])
+    pairs = read_pairs(options)
+    pairs, test = (pairs, read_pairs(options, options.test)) if options.test else pairs.split(0.7, options.seed)
+    parts = dict(zip(("training", "validation"), pairs.split(0.5, options.seed), strict=True)) | {"test": test}
+    training, validation, test = (
+        p.sample(_QUICK_PAIRS[n], options.seed) if options.quick else p for n, p in parts.items()
+    )
+    scorers = scorers_of(options)
+    import disco_kernels as dk
+
+    from ..report import render_report
+    from ..steering.file import write_atomically
+    from ..tuning.examples import marks
+    from ..tuning.procedures import FULL, QUICK
+    from ..tuning.scatter import class_scatter
+    from ..tuning.searching import PAPER_METHODS, spaces_of
+
+    methods = PAPER_METHODS if options.method == ["all"] else list(dict.fromkeys(options.method))
+    spaces = spaces_of(methods)
+    files = {method: output.with_suffix(f".{method}{output.suffix}") for method in methods if len(methods) > 1}
+    outputs = [output, page, *files.values()]
+    check_outputs(options, outputs, [options.pairs, options.test])
+    model, tokenizer = load_model(options)
+    read_as = scorers["scorer"].as_letters if options.scorer == "choice" else dk.Pairs
+    estimated = dk.estimate(model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces)
+    estimated.provenance["seen"] = sorted(marks(training, validation))  # by their own wording, not as lettered
+    length = options.max_new_tokens or (QUICK if options.quick else FULL).max_new_tokens
+    tuned = dk.search_methods(
+        model, tokenizer, estimated, validation, methods=methods, direction="suppress" if options.suppress else "promote",
+        limit=options.limit, quick=options.quick, max_new_tokens=length, journal=journal, **scorers,
+    )  # fmt: skip
+    answered = {"answered_pairs": _QUICK_PAIRS["answered"]} if options.quick else {}
+    evaluation = dk.evaluate(model, tokenizer, tuned, test, max_new_tokens=length, **answered, **scorers)
+
+    pick = min if options.suppress else max
+    winner = pick(tuned, key=lambda method: tuned[method].provenance["search"]["validation_score"])
+    trials = list({json.dumps(trial): trial for each in tuned.values() for trial in each.trials}.values())
+    scatter = class_scatter(model, tokenizer, estimated, read_as(validation.sample(100)))
+    results = dataclasses.asdict(evaluation)
+    html = render_report(
+        title=options.pairs.stem, steering=tuned[winner], trials=trials, evaluation=results, scatter=scatter
+    )
+    check_outputs(options, outputs, [])
+    for method, path in (*files.items(), (winner, output)):
+        tuned[method].save(path, overwrite=True)
+    write_atomically(page, html.encode())
+    journal.unlink()
+    if options.json:
+        print(json.dumps({"method": winner, "files": [str(path) for path in outputs], "evaluation": results}))
+    else:
+        print_evaluation(evaluation)
+        console().print(f"Wrote {output} ({winner}) and {page}", soft_wrap=True)
+    return 0

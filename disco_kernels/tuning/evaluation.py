@@ -1,0 +1,127 @@
+"""``evaluate``: how tuned steerings do on pairs that their estimation and search never saw."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..data import Pair, Pairs
+from ..data.pairs import Prompt
+from ..models.patching import borrowed
+from ..steering import Steering
+from .bench import Bench
+from .examples import as_pairs, mark
+from .measuring import mean, measure
+from .scorers import Disfluency, Preference, Scorer
+
+_SHOWN_ANSWERS = 5
+
+
+@dataclass(frozen=True)
+class Result:
+    method: str
+    heads: dict[str, int]
+    strengths: dict[str, float]
+    score: float | None
+    low: float | None  # the ends of a 95% confidence interval
+    high: float | None
+    degradation: float | None
+    ungraded: int
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scorer: str
+    pairs: int
+    results: list[Result]  # the unsteered model's first
+    prompts: list[str]
+    answers: dict[str, list[str]]  # by method, to those prompts
+
+
+def evaluate(
+    model: Any,
+    tokenizer: Any,
+    steerings: Steering | Sequence[Steering] | Mapping[str, Steering],
+    test: Iterable[Pair],
+    *,
+    scorer: Scorer | None = None,
+    degradation: Scorer | None = None,
+    answered_pairs: int = 100,
+    max_new_tokens: int = 256,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Scores each steering at its stored strengths, beside the unsteered model.
+
+    Test pairs whose prompt one of the steerings was estimated or searched on are left out, with a warning.
+
+    Args:
+        steerings: One, several, or several by name, such as the result of ``search_methods``.
+        scorer, degradation: As for ``search``.
+        answered_pairs: How many of the prompts are answered to measure degradation; 0 skips it.
+    """
+    named, scorer, degradation = _by_name(steerings), scorer or Preference(), degradation or Disfluency()
+    pairs = _unseen(as_pairs(test, "test"), named.values())
+    answered = pairs.sample(answered_pairs) if answered_pairs else pairs[:0]
+    prompts = [pair.prompt for pair in answered[:_SHOWN_ANSWERS]]
+    candidates: dict[str, Steering | None] = {"unsteered": None, **named}
+    bench, results, answers = Bench(model, tokenizer, [], max_new_tokens), [], {}
+    hidden = None if progress is None else not progress
+    with borrowed(model):
+        for name, steering in tqdm(candidates.items(), desc="Evaluating", unit="method", leave=False, disable=hidden):
+            strengths = {} if steering is None else steering.strengths
+            one = bench.of([steering and steering.only(*strengths)])
+            (scores,) = measure(scorer, one, pairs)
+            (flags,) = measure(degradation, one, answered) if answered else [[]]
+            heads = {space: int(steering.masks[space].sum()) for space in strengths} if steering else {}
+            ungraded = len(pairs) - len(scores) + len(answered) - len(flags)
+            results.append(Result(name, heads, dict(strengths), mean(scores), *interval(scores), mean(flags), ungraded))
+            answers[name] = one.answers(prompts)[0] if prompts else []
+    return Evaluation(scorer.name, len(pairs), results, [_last_turn(prompt) for prompt in prompts], answers)
+
+
+def _by_name(steerings: Any) -> dict[str, Steering]:
+    listed = [steerings] if isinstance(steerings, Steering) else steerings
+    named = dict(listed) if isinstance(listed, Mapping) else {}
+    for number, steering in enumerate([] if named else listed, 1):
+        found = getattr(steering, "provenance", {}).get("search", {})
+        name = found.get("method", "steered") + (", suppressing" if found.get("direction") == "suppress" else "")
+        named[f"{name} ({number})" if name in named else name] = steering
+    for name, steering in named.items():
+        if not isinstance(steering, Steering) or not steering.strengths or name == "unsteered":
+            raise ValueError(f"{name!r} must be a Steering that stores its strengths, as one from search does")
+    return named
+
+
+def _unseen(pairs: Pairs, steerings: Iterable[Steering]) -> Pairs:
+    seen = {each for steering in steerings for each in steering.provenance.get("seen", ())}
+    kept = [i for i, (prompt, *answers) in enumerate(pairs) if not any(mark(prompt, a) in seen for a in answers)]
+    if not kept:
+        raise ValueError("every test pair was used to estimate or search, so a score on them would be too hopeful")
+    if len(kept) == len(pairs):
+        return pairs
+    warnings.warn(
+        f"{len(pairs) - len(kept)} test pairs were used to estimate or search, and are left out", stacklevel=3
+    )
+    return sum((pairs[index : index + 1] for index in kept), Pairs())
+
+
+def _last_turn(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+
+def interval(grades: list[float]) -> tuple[float | None, float | None]:
+    """95% for the mean: Wilson's for grades of 0 and 1, and otherwise a seeded bootstrap."""
+    count, z = len(grades), 1.959964
+    if not count:
+        return None, None
+    if set(grades) <= {0.0, 1.0}:
+        share = sum(grades) / count
+        centre, reach = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / count / 2) ** 2)
+        return max(0.0, (centre - reach) / (1 + z * z / count)), min(1.0, (centre + reach) / (1 + z * z / count))
+    generator, values = np.random.default_rng(0), np.array(grades)
+    low, high = np.quantile([generator.choice(values, count).mean() for _ in range(2000)], [0.025, 0.975])
+    return float(low), float(high)

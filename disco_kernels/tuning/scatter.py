@@ -1,0 +1,27 @@
+"""Held-out examples in the most accurate head of a space, on their two principal components (the paper's figure 1)."""
+
+from typing import Any
+
+import torch
+
+from ..data import Pairs
+from ..runtime import last_token_activations
+from ..steering import Steering
+from .examples import encode
+
+
+def class_scatter(model: Any, tokenizer: Any, steering: Steering, pairs: Pairs) -> list[dict[str, Any]]:
+    spaces = [space for space in ("q", "v", "head_out") if space in steering.accuracy] or list(steering.accuracy)[:3]
+    best = {s: divmod(int(steering.accuracy[s].argmax()), steering.accuracy[s].shape[1]) for s in spaces}
+    examples = encode(model, tokenizer, [(pair.prompt, pair[side]) for side in (1, 2) for pair in pairs])
+    points = {space: torch.zeros(len(examples), steering.vectors[space].shape[2]) for space in spaces}
+    for indices, by_space in last_token_activations(model, [example.tokens for example in examples], spaces):
+        for space, (layer, head) in best.items():
+            points[space][indices] = by_space[space][:, layer, head].cpu()
+    plots = []
+    for space, (layer, head) in best.items():
+        centred = points[space] - points[space].mean(0)
+        positive, negative = (centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T).chunk(2)
+        place = {"space": space, "layer": layer, "head": head, "accuracy": float(steering.accuracy[space][layer, head])}
+        plots.append(place | {"positive": positive.tolist(), "negative": negative.tolist()})
+    return plots

@@ -1,0 +1,72 @@
+import json
+
+import pytest
+
+import disco_kernels as dk
+from disco_kernels.cli import main
+from tests.support import tiny_model, tiny_tokenizer
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tiny_model().save_pretrained("model")
+    tiny_tokenizer().save_pretrained("model")
+    rows = [f"Q{i},{'ab'[i % 2]}yy,n{'xz'[i % 2]}x" for i in range(20)]
+    (tmp_path / "pairs.csv").write_text("\n".join(["prompt,positive,negative", *rows]))
+
+    def call(command, status=0):
+        capsys.readouterr()
+        assert main(command.split()) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in command else printed.err if status else printed.out
+
+    return call
+
+
+def test_from_pairs_to_a_tuned_steering_and_a_report(run, tmp_path):
+    result = run(
+        "search pairs.csv --model model -o s.safetensors --method disco-qv caa --quick --limit 1 --max-new-tokens 3 --json"
+    )
+    assert [row["method"] for row in result["evaluation"]["results"]] == ["unsteered", "disco-qv", "caa"]
+    assert {path.name for path in tmp_path.glob("s.*")} == set(result["files"]) and len(result["files"]) == 4
+    assert "disco-qv" in (tmp_path / "s.html").read_text(encoding="utf-8").lower()
+    assert run("info s.safetensors --json")["provenance"]["search"]["method"] == result["method"]
+    again = run("evaluate pairs.csv s.caa.safetensors --max-new-tokens 3 --json")
+    assert again["pairs"] == 6 and again["results"][1] == result["evaluation"]["results"][2]
+    assert "95% interval" in run("evaluate pairs.csv s.safetensors --answers 0")
+
+
+def test_estimate_then_generate(run):
+    assert "residual" in run("estimate pairs.csv --model model -o e.safetensors --spaces all")
+    assert set(dk.Steering.load("e.safetensors").accuracy) == set(dk.SPACES)
+    assert "stores no strengths" in run("generate e.safetensors Hello", status=1)
+    (row,) = run("generate e.safetensors Hello --strength v=3 --compare --max-new-tokens 6 --json")
+    assert row["prompt"] == "Hello" and row["steered"] != row["unsteered"]
+
+
+def test_multiple_choice_search(run):
+    printed = run(
+        "search pairs.csv --model model -o c.safetensors --method disco-v --scorer choice --quick --max-new-tokens 2"
+    )
+    assert "multiple choice" in printed and "6 test pairs" in printed
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("estimate pairs.csv --model model -o notes.html", "pass --force"),
+        ("search pairs.csv --model model -o notes.safetensors", "notes.html exists"),
+        ("estimate pairs.csv --model model -o pairs.csv --force", "also as an input"),
+        ("estimate pairs.csv --model model -o absent/s", "does not exist"),
+        ("estimate absent.csv --model model -o s", "absent.csv"),
+        ("search pairs.csv --model model -o s --scorer truth", "needs --judge"),
+        ("search pairs.csv --model model -o s --method best", "unknown method"),
+        ("info pairs.csv", "not a steering file"),
+    ],
+)
+def test_errors_are_one_line_and_touch_no_file(run, tmp_path, command, cause):
+    (tmp_path / "notes.html").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    (line,) = run(command, status=1).splitlines()
+    assert cause in line and {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
