@@ -50,6 +50,7 @@ def run(options: argparse.Namespace) -> int:
 
     from ..report import render_report
     from ..steering.file import write_atomically
+    from ..tuning.evaluation import ANSWERED_PAIRS
     from ..tuning.examples import marks
     from ..tuning.procedures import FULL, QUICK
     from ..tuning.scatter import class_scatter
@@ -65,14 +66,14 @@ def run(options: argparse.Namespace) -> int:
     estimated = dk.estimate(model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces)
     estimated.provenance["seen"] = sorted(marks(training, validation))  # by their own wording, not as lettered
     length = options.max_new_tokens or (QUICK if options.quick else FULL).max_new_tokens
+    direction, pick = ("suppress", min) if options.suppress else ("promote", max)
     tuned = dk.search_methods(
-        model, tokenizer, estimated, validation, methods=methods, direction="suppress" if options.suppress else "promote",
+        model, tokenizer, estimated, validation, methods=methods, direction=direction,
         limit=options.limit, quick=options.quick, max_new_tokens=length, journal=journal, **scorers,
     )  # fmt: skip
-    answered = {"answered_pairs": _QUICK_PAIRS["answered"]} if options.quick else {}
-    evaluation = dk.evaluate(model, tokenizer, tuned, test, max_new_tokens=length, **answered, **scorers)
+    answered = _QUICK_PAIRS["answered"] if options.quick else ANSWERED_PAIRS
+    evaluation = dk.evaluate(model, tokenizer, tuned, test, max_new_tokens=length, answered_pairs=answered, **scorers)
 
-    pick = min if options.suppress else max
     winner = pick(tuned, key=lambda method: tuned[method].provenance["search"]["validation_score"])
     trials = list({json.dumps(trial): trial for each in tuned.values() for trial in each.trials}.values())
     scatter = class_scatter(model, tokenizer, estimated, read_as(validation.sample(100)))

@@ -133,6 +133,11 @@ class Block:
         cache.disco_stamp = Stamp.of(cache, self.origin)
 
 
+def offsets_of(block: Block | None) -> Offsets | None:
+    """A new object after every change of steering."""
+    return None if block is None else block.table.offsets
+
+
 class RowPlan(NamedTuple):
     """How a block steers some sequences, for code that runs the layers itself."""
 
@@ -150,7 +155,7 @@ class RowPlan(NamedTuple):
         return cls(offsets, block.tables(), rows * (offsets.rows > 1), starts[rows * (len(starts) > 1)])
 
     def is_current(self, block: Block | None) -> bool:
-        return self.offsets is (None if block is None else block.table.offsets)
+        return self.offsets is offsets_of(block)
 
     def slots_of(self, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return np.where(positions >= self.starts[sequences], self.slots[sequences], -1)

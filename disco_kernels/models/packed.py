@@ -72,10 +72,10 @@ def packing_obstacle(model: nn.Module) -> str | None:
         return "its dtypes are mixed or unusual"
     if torch.is_autocast_enabled(device.type) or any(a.training and a.attention_dropout for a in _attentions(decoder)):
         return "autocast or dropout is on"
-    if "dynamic" in decoder.rotary_emb.rope_type or decoder.rotary_emb.rope_type == "longrope":
-        return "its RoPE changes with the longest sequence"
-    if not forward_pass.replaces_attention(config) or getattr(config, "is_causal", None) is False:
-        return "its attention is not the usual causal one"
+    if feels_padding(decoder):
+        return "it is not causal, or its RoPE changes with the longest sequence"
+    if not forward_pass.replaces_attention(config):
+        return "its attention is not one of the usual kinds"
     if decoder.disco_state.geometry.head_dim > attention_routes.MAX_HEAD_DIM:
         return "its heads are too wide"
     if config.num_hidden_layers != len(decoder.layers):
@@ -86,6 +86,12 @@ def packing_obstacle(model: nn.Module) -> str | None:
     if backend == "flash-attn" or (device.type == "cuda" and (backend == "torch" or obstacle("triton", device, dtype))):
         return "its attention backend cannot read our paged cache without waiting for the GPU"
     return None
+
+
+def feels_padding(decoder: Any) -> bool:
+    """Whether tokens after a sequence's end change its results."""
+    rope = decoder.rotary_emb.rope_type
+    return "dynamic" in rope or rope == "longrope" or getattr(decoder.config, "is_causal", None) is False
 
 
 def _unwrapped(model: Any) -> Any:

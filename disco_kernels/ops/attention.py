@@ -9,7 +9,7 @@ from ..kernels.attention import MAX_SPLITS, Attention, HeadOffsets, Layout
 from . import attention_checks as checks
 from . import attention_routes
 from .backends import check_name
-from .checks import check_shape
+from .checks import as_int, check_shape
 from .library import needs_gradients
 
 
@@ -103,7 +103,7 @@ def flash_attn_varlen_func(
     sequences = max(cu_seqlens_q.numel() - 1, 0)
     checks.check_per_sequence(q, sequences + 1, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     checks.check_per_sequence(q, sequences, block_table=block_table)
-    longest_q, longest_k = (int(n) if isinstance(n, Tensor) else n for n in (max_seqlen_q, max_seqlen_k))
+    longest_q, longest_k = as_int(max_seqlen_q), as_int(max_seqlen_k)
     checks.check_starts("q", cu_seqlens_q, q.shape[0], longest_q)
     checks.check_starts("k", cu_seqlens_k, None if paged else k.shape[0], longest_k)
     q, k, v = (q[None], k, v) if paged else (q[None], k[None], v[None])
@@ -186,10 +186,10 @@ def flash_attn_with_kvcache(
     checks.check_per_sequence(q, batch, cache_seqlens=lengths, **indices)
 
     first_key = None if cache_leftpad is None else cache_leftpad[:, None]
-    before = Layout(lengths, first_key, block_table=block_table, cache_rows=cache_batch_idx, splits=num_splits)
+    before = Layout(lengths, first_key, block_table=block_table, cache_rows=cache_batch_idx, splits=as_int(num_splits))
     keys = before.sizes(q, k_cache)[2]
     if not isinstance(cache_seqlens, Tensor):
-        filled = keys if cache_seqlens is None else cache_seqlens
+        filled = keys if cache_seqlens is None else as_int(cache_seqlens)
         if not 0 <= filled <= keys - new_keys:
             raise ValueError(f"the cache holds {keys} keys a sequence, not {filled} and {new_keys} new ones")
         keys = filled + new_keys

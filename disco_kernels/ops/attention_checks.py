@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.attention import HeadOffsets, Layout, Rotary, Scoring
 from ..kernels.reference.attention import spans
-from .checks import can_read_values, check_alike, check_index, check_shape
+from .checks import as_int, can_read_values, check_alike, check_index, check_shape
 
 MAX_TOKENS = 2**29  # kernels number tokens in 32 bits; addresses are 64
 
@@ -42,7 +42,7 @@ def as_scoring(q: Tensor, scale: float | None, causal: bool, window: Sequence[in
         raise ValueError(f"softcap must be 0 for none, or positive and finite, not {softcap}")
     if not isinstance(window, (tuple, list)) or len(window) != 2 or min(window) < -1:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, not {window!r}")
-    return Scoring(float(scale), float(softcap or 0.0), window[0], 0 if causal else window[1])
+    return Scoring(float(scale), float(softcap or 0.0), as_int(window[0]), 0 if causal else as_int(window[1]))
 
 
 def as_offsets(q: Tensor, k: Tensor, sequences: int, given: HeadOffsets) -> HeadOffsets:

@@ -1,6 +1,8 @@
 """Argument checks that the public ops share."""
 
+import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,3 +39,8 @@ def check_index(name: str, tensor: Tensor) -> None:
 def can_read_values(tensor: Tensor) -> bool:
     """Whether a check may look at a tensor's values without stalling a GPU or breaking a compiled graph."""
     return not torch.compiler.is_compiling() and tensor.device.type == "cpu" and type(tensor) is Tensor
+
+
+def as_int(value: Any) -> int:
+    """NumPy's integers and one-element tensors too, which Triton's launcher does not take."""
+    return value if isinstance(value, int) else operator.index(value)

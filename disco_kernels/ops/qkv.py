@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.qkv import Epilogue, OptionalTriple, Triple
 from . import qkv_routes
 from .backends import KERNEL_DTYPES, check_name
-from .checks import can_read_values, check_alike, check_index, check_shape
+from .checks import as_int, can_read_values, check_alike, check_index, check_shape
 
 MAX_ROWS = 2**30  # kernels number rows in 32 bits; addresses are 64
 
@@ -50,6 +50,7 @@ def qkv_steer(
         q, k and v, shaped like ``x`` with ``hidden`` replaced by ``[heads, head_dim]``, in the dtype of ``x``.
     """
     check_name(backend, qkv_routes.BACKENDS)
+    head_dim = as_int(head_dim)
     weights, biases = (q_weight, k_weight, v_weight), (q_bias, k_bias, v_bias)
     if isinstance(x, Tensor) and torch.is_autocast_enabled(x.device.type):  # as F.linear does
         low = torch.get_autocast_dtype(x.device.type)

@@ -1,6 +1,7 @@
 """One decode step for some rows: a CUDA graph for each bucket of batch sizes, or a plain call."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ PAGE = 64  # the smallest that a prefill tile can load in one piece
 # Close enough that idle lanes cost little, few enough that capturing them all is quick.
 BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 1025, 64))
 
+_GRAPHED_RUN = threading.RLock()
 _KEPT: weakref.WeakKeyDictionary[Any, "DecodeStep"] = weakref.WeakKeyDictionary()
 
 
@@ -25,15 +27,22 @@ _KEPT: weakref.WeakKeyDictionary[Any, "DecodeStep"] = weakref.WeakKeyDictionary(
 def decode_step_for(decoder: PackedDecoder) -> Iterator["DecodeStep"]:
     """The model's step from an earlier call, unless something that its graphs froze has changed."""
     key = decoder.graph_key() if uses_graphs(decoder.device) else None
-    step = _KEPT.pop(decoder.decoder, None)  # taken out, so that a concurrent call makes its own
-    if step is None or key is None or step.key != key or step.context != decoder.model.config.max_position_embeddings:
-        step = DecodeStep(decoder, key)
-    try:
-        yield step
-    finally:
-        step.cache, step.tables = [], {}
-        if key is not None:
-            _KEPT[decoder.decoder] = step
+    # A capture must have the GPU's random generator to itself, so calls that may capture take turns.
+    with contextlib.nullcontext() if key is None else _GRAPHED_RUN:
+        step = _KEPT.pop(decoder.decoder, None)  # taken out, so that a call from a streamer makes its own
+        if (
+            step is None
+            or key is None
+            or step.key != key
+            or step.context != decoder.model.config.max_position_embeddings
+        ):
+            step = DecodeStep(decoder, key)
+        try:
+            yield step
+        finally:
+            step.cache, step.tables = [], {}
+            if key is not None:
+                _KEPT[decoder.decoder] = step
 
 
 def uses_graphs(device: torch.device) -> bool:

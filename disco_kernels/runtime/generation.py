@@ -42,14 +42,16 @@ def generate(
             return _accelerated(model, dict(zip(_POSITIONAL, args, strict=False)) | kwargs, max_cache_bytes, progress)
         except NotAccelerated as reason:
             _LOG.info("this call goes to model.generate because %s", reason)
+            if max_cache_bytes is not None:
+                raise ValueError(
+                    f"max_cache_bytes cannot be kept: this call needs model.generate because {reason}"
+                ) from None
         return model.generate(*args, **kwargs)
 
 
 def _accelerated(model: Any, arguments: dict[str, Any], cache_bytes: int | None, progress: bool | None) -> Tensor:
     decoder, streamer = PackedDecoder(model), arguments.pop("streamer", None)
     request = read_request(decoder.model, arguments)
-    if decoder.state.block is not None:
-        decoder.state.block.check_batch(len(request.lengths) // request.repeats, repeats=False)
     with decode_step_for(decoder) as step:
         scheduler = Scheduler(decoder, step, request, cache_bytes)
         if streamer is not None:

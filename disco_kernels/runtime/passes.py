@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.attention import Layout
-from ..models.block import RowPlan
+from ..models.block import RowPlan, offsets_of
 from ..models.families import find_decoder
 from ..models.forward_pass import READINGS
-from ..models.packed import PackedBatch, PackedDecoder, packing_obstacle
+from ..models.packed import PackedBatch, PackedDecoder, feels_padding, packing_obstacle
 from ..models.patching import borrowed, check_reachable, home_of, in_eval_mode
 from ..models.steer import entered
 from ..models.taps import Readings
+from ..steering.table import Offsets
 from .memory import tokens_at_once, upload
 from .prefix_tree import PrefixTree
 
@@ -33,19 +34,37 @@ class Piece(NamedTuple):
 
 
 def run(
-    model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
+    model: nn.Module,
+    sequences: Sequence[Sequence[int]],
+    firsts: Sequence[int],
+    rows: np.ndarray,
+    spaces: Sequence[str],
+    offsets: Offsets | None,
 ) -> Generator[Piece, None, None]:
-    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of the steering it gets."""
-    with borrowed(model), in_eval_mode(model):
+    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of ``offsets`` it gets."""
+    if not sequences:
+        return
+    with borrowed(model) as state:
         check_reachable(model, spaces)
-        if reason := packing_obstacle(model):
-            _LOG.info("prefixes are not shared because of the model: %s", reason)
-        yield from (_padded if reason else _packed)(model, sequences, firsts, rows, spaces)
+        with in_eval_mode(model):
+            if reason := packing_obstacle(model):
+                _LOG.info("prefixes are not shared because of the model: %s", reason)
+        with contextlib.closing((_padded if reason else _packed)(model, sequences, firsts, rows, spaces)) as pieces:
+            while True:
+                if offsets_of(state.block) is not offsets:
+                    raise RuntimeError(
+                        "the steering has changed since this call; read its results inside the same block"
+                    )
+                with in_eval_mode(model):  # not across a yield, where the caller may change the mode
+                    piece = next(pieces, None)
+                if piece is None:
+                    return
+                yield piece
 
 
 def _packed(
     model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
-) -> Iterator[Piece]:
+) -> Generator[Piece, None, None]:
     decoder = PackedDecoder(model)
     device, size = decoder.device, tokens_at_once(decoder.device)
     plan = RowPlan.of(decoder.state.block, rows)
@@ -87,7 +106,7 @@ def _in_ranges(logits: Callable[[Tensor], Tensor], hidden: Tensor) -> Callable[[
 
 def _padded(
     model: Any, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
-) -> Iterator[Piece]:
+) -> Generator[Piece, None, None]:
     """Through the model's own ``forward``: like lengths together, padded on the right, where no real token looks."""
     decoder, _ = find_decoder(model)
     state, (device, _) = decoder.disco_state, home_of(decoder)
@@ -96,6 +115,8 @@ def _padded(
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     while order:
         count = max(1, tokens_at_once(device) // 4 // len(sequences[order[-1]]))  # a quarter, to leave room for logits
+        if feels_padding(decoder):
+            count = sum(len(sequences[index]) == len(sequences[order[-1]]) for index in order[-count:])
         indices, order = order[-count:], order[:-count]
         tokens = nn.utils.rnn.pad_sequence([torch.as_tensor(sequences[i]) for i in indices], batch_first=True).to(
             device
@@ -108,7 +129,7 @@ def _padded(
         by_row = state.block is not None and state.block.rows > 1
         steering = entered(state, state.block.for_rows(rows[indices])) if by_row else contextlib.nullcontext()
         with steering:
-            logits = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings}).logits
+            output = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings})
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
-        found = logits[:0, 0] if spaces else logits[at].to(device)
+        found = torch.empty(0) if spaces else output.logits[at].to(device)
         yield Piece(wanted, np.arange(len(wanted)), _in_ranges(Tensor.float, found), readings.stacked())

@@ -36,14 +36,18 @@ class Scheduler:
         self._waiting = deque(range(len(self._lengths)))
         self._active = np.zeros(0, dtype=np.int64)
         self._most_rows = BUCKETS[-1] if self._device.type == "cuda" else _CPU_ROWS
-        self._allocate(cache_bytes)
+        self._block = decoder.state.block
         self._read_steering()
+        self._allocate(cache_bytes)
+        step.bind(step.cache, self._plan.tables)
 
     def _allocate(self, cache_bytes: int | None) -> None:
         decoder, largest = self._decoder, int(self._needs.max())
         page_bytes = PAGE * decoder.bytes_per_token
-        if cache_bytes is not None and cache_bytes < largest * page_bytes:
-            raise ValueError(f"max_cache_bytes is {cache_bytes:,}, but the longest row needs {largest * page_bytes:,}")
+        if cache_bytes is not None and cache_bytes < (largest + 1) * page_bytes:  # with the idle lanes' page
+            raise ValueError(
+                f"max_cache_bytes is {cache_bytes:,}, but the longest row needs {(largest + 1) * page_bytes:,}"
+            )
         config, free = decoder.model.config, free_bytes(self._device)
         # A row's float32 scores, of which a sampler holds several copies, may take a quarter of what is free.
         row_bytes = 4 * config.vocab_size * (10 if self._request.sample else 3)
@@ -56,7 +60,7 @@ class Scheduler:
         budget = (
             int(free * (0.9 if self._device.type == "cuda" else 0.5)) - working if cache_bytes is None else cache_bytes
         )
-        pages = min(int(np.sort(self._needs)[-self._most_rows :].sum()), budget // page_bytes)
+        pages = min(int(np.sort(self._needs)[-self._most_rows :].sum()), int(budget // page_bytes) - 1)
         while pages >= largest:
             try:
                 self._step.cache = decoder.new_cache(pages + 1, PAGE)
@@ -68,8 +72,14 @@ class Scheduler:
         raise NotAccelerated("the free memory cannot hold its longest row at full length")
 
     def _read_steering(self) -> None:
-        self._plan = RowPlan.of(self._decoder.state.block, np.arange(len(self._lengths)) // self._request.repeats)
-        self._step.bind(self._step.cache, self._plan.tables)
+        block, rows, repeats = self._decoder.state.block, len(self._lengths), self._request.repeats
+        if block is not self._block:
+            raise RuntimeError(
+                "a steer block began or ended during generation, so the KV cache is from another steering"
+            )
+        if block is not None:
+            block.check_batch(rows // repeats, repeats=False)  # graphs trust the slots that follow from this
+        self._plan = RowPlan.of(block, np.arange(rows) // repeats)
 
     def run(self, streamer: Any, advance: Callable[[int], object]) -> Tensor:
         """``advance`` receives the number of tokens that no longer need making."""
@@ -81,6 +91,7 @@ class Scheduler:
         while self._waiting or len(self._active):
             if not self._plan.is_current(self._decoder.state.block):
                 self._read_steering()
+                step.bind(step.cache, self._plan.tables)
                 changed = True
             hidden = []
             if len(self._active):

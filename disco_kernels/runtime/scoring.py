@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..models.block import offsets_of
 from ..models.families import find_decoder
 from ..models.patching import home_of
 from ..steering.spaces import check_space
+from ..steering.table import Offsets
 from . import passes
 from .memory import upload
 
@@ -26,7 +28,11 @@ def answer_log_probabilities(
     The ``steer`` block around the call applies. If it has several rows, ``rows`` says which one each sequence gets;
     by default there is one sequence for each.
     """
-    arrays, steering_rows = _checked(model, sequences, rows)
+    arrays, steering_rows, offsets = _checked(model, sequences, rows)
+    if model.get_output_embeddings() is None or getattr(model.config, "is_causal", None) is False:
+        raise ValueError(
+            f"log-probabilities need a causal model with a language-model head, not this {type(model).__name__}"
+        )
     if len(starts) != len(arrays):
         raise ValueError(f"there are {len(arrays)} sequences but {len(starts)} starts")
     for index, (array, start) in enumerate(zip(arrays, starts, strict=True)):
@@ -39,7 +45,9 @@ def answer_log_probabilities(
     scores = torch.empty(len(targets), device=device, dtype=torch.float32)
     size = max(1, _LOGITS_AT_ONCE // (1 if device.type == "cuda" else 8) // model.config.vocab_size)
     # A last token predicts nothing, so it is not run: answers of one token then share everything.
-    run = passes.run(model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, ())
+    run = passes.run(
+        model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), offsets
+    )
     with contextlib.closing(run) as pieces:
         for piece in pieces:
             for first in range(0, piece.results[-1] + 1, size):
@@ -52,7 +60,6 @@ def answer_log_probabilities(
     return list(scores.cpu().split([len(answer) for answer in answers]))
 
 
-@torch.no_grad()
 def last_token_activations(
     model: Any, sequences: Sequence[Sequence[int]], spaces: Sequence[str], *, rows: Sequence[int] | None = None
 ) -> Generator[tuple[list[int], dict[str, Tensor]], None, None]:
@@ -63,17 +70,26 @@ def last_token_activations(
     """
     for space in spaces:
         check_space(space)
-    arrays, steering_rows = _checked(model, sequences, rows)
-    if not arrays or not spaces:
-        return
-    with contextlib.closing(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces)) as pieces:
+    arrays, steering_rows, offsets = _checked(model, sequences, rows)
+    if not spaces:
+        raise ValueError("spaces is empty; name at least one")
+    return _by_sequence(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces, offsets))
+
+
+@torch.no_grad()
+def _by_sequence(
+    run: Generator[passes.Piece, None, None],
+) -> Generator[tuple[list[int], dict[str, Tensor]], None, None]:
+    with contextlib.closing(run) as pieces:
         for piece in pieces:
             for first in range(0, len(piece.wanted), 512):  # any number of equal sequences can share one result
                 results = torch.from_numpy(piece.results[first : first + 512])
                 yield piece.wanted[first : first + 512].tolist(), {s: t[results] for s, t in piece.activations.items()}
 
 
-def _checked(model: Any, sequences: Sequence[Any], rows: Sequence[int] | None) -> tuple[list[Any], np.ndarray]:
+def _checked(
+    model: Any, sequences: Sequence[Any], rows: Sequence[int] | None
+) -> tuple[list[Any], np.ndarray, Offsets | None]:
     decoder, _ = find_decoder(model)
     context, vocabulary = decoder.config.max_position_embeddings, decoder.config.vocab_size
     arrays = [np.asarray(s.cpu() if isinstance(s, Tensor) else s) for s in sequences]
@@ -88,8 +104,8 @@ def _checked(model: Any, sequences: Sequence[Any], rows: Sequence[int] | None) -
     if rows is None:
         if block is not None and arrays:
             block.check_batch(len(arrays), repeats=False)
-        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays))
+        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays)), offsets_of(block)
     chosen, count = np.asarray(rows, dtype=np.int64), 1 if block is None else block.rows
     if chosen.shape != (len(arrays),) or ((chosen < 0) | (chosen >= count)).any():
         raise ValueError(f"rows must give each of the {len(arrays)} sequences one of the steering's {count} rows")
-    return [array.astype(np.int64) for array in arrays], chosen
+    return [array.astype(np.int64) for array in arrays], chosen, offsets_of(block)

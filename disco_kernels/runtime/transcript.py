@@ -1,5 +1,7 @@
 """The tokens of every row, chosen and kept on the device so that the host need not wait for them."""
 
+from collections import deque
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,11 @@ class Transcript:
         self._made = torch.zeros(len(prompts), dtype=torch.int64, device=device)  # up to and with the EOS
         self.finished = torch.zeros(len(prompts), dtype=torch.bool, device=device)
         self._not_finite = torch.zeros((), dtype=torch.bool, device=device)
+        self._generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        self._draws = 0
+        self._states: deque[tuple[int, Tensor]] = deque(maxlen=16)  # the generator's, after the latest draws
 
     def extend(self, rows: Tensor, scores: Tensor, in_step: bool) -> Tensor:
         """Chooses and records the next token of ``rows``. ``in_step`` says that all rows began together."""
@@ -37,6 +44,9 @@ class Transcript:
         probabilities = scores.softmax(-1)
         self._not_finite |= (probabilities[:, 0].isnan() & ~self.finished[rows]).any()
         noise = scores.new_empty(len(self._made) if in_step else len(rows), scores.shape[1]).exponential_()
+        if in_step:
+            self._draws += 1
+            self._states.append((self._draws, self._generator.get_state()))
         return (probabilities / (noise if len(noise) == len(rows) else noise[rows])).argmax(-1)
 
     def last(self, rows: Tensor) -> Tensor:
@@ -50,5 +60,7 @@ class Transcript:
         return torch.where(written, self._tokens[:, self._width + start : self._width + stop], self._request.pad)
 
     def result(self) -> Tensor:
-        prompts = self._request.input_ids
-        return torch.cat([prompts, self.columns(0, int(self._made.max())).to(prompts.device)], dim=1)
+        prompts, steps = self._request.input_ids, int(self._made.max())
+        if steps < self._draws:  # steps ran on before the last EOS was seen; the next call should not feel that
+            self._generator.set_state(dict(self._states)[steps])
+        return torch.cat([prompts, self.columns(0, steps).to(prompts.device)], dim=1)

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 1024  # a generated row has its own entry in the offset table
 
 
 class Bench:
-    """Each result has one entry for each candidate. A candidate holds its strengths, and None is the unsteered model."""
+    """A result has an entry for each candidate. A candidate holds its strengths; None is the unsteered model."""
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from .examples import as_pairs, mark
 from .measuring import mean, measure
 from .scorers import Disfluency, Preference, Scorer
 
+ANSWERED_PAIRS = 100
 _SHOWN_ANSWERS = 5
 
 
@@ -50,7 +51,7 @@ def evaluate(
     *,
     scorer: Scorer | None = None,
     degradation: Scorer | None = None,
-    answered_pairs: int = 100,
+    answered_pairs: int = ANSWERED_PAIRS,
     max_new_tokens: int = 256,
     progress: bool | None = None,
 ) -> Evaluation:
@@ -64,7 +65,7 @@ def evaluate(
         answered_pairs: How many of the prompts are answered to measure degradation; 0 skips it.
     """
     named, scorer, degradation = _by_name(steerings), scorer or Preference(), degradation or Disfluency()
-    pairs = _unseen(as_pairs(test, "test"), named.values())
+    pairs = _unseen(as_pairs(test, "test", paired=True), named.values())
     answered = pairs.sample(answered_pairs) if answered_pairs else pairs[:0]
     prompts = [pair.prompt for pair in answered[:_SHOWN_ANSWERS]]
     candidates: dict[str, Steering | None] = {"unsteered": None, **named}

@@ -10,7 +10,7 @@ from ..data.pairs import Prompt
 from ..data.prompts import Example, Prompter
 
 
-def as_pairs(pairs: Iterable[Pair], role: str) -> Pairs:
+def as_pairs(pairs: Iterable[Pair], role: str, paired: bool = False) -> Pairs:
     """``role`` names the pairs in an error."""
     try:
         checked = Pairs(pairs)
@@ -18,6 +18,8 @@ def as_pairs(pairs: Iterable[Pair], role: str) -> Pairs:
         raise type(error)(f"in the {role} pairs: {error}") from error
     if not checked.positives or not checked.negatives:
         raise ValueError(f"there are no {role} pairs")
+    if paired and not len(checked):
+        raise ValueError(f"scoring needs {role} prompts that have both a positive and a negative answer")
     return checked
 
 
@@ -28,7 +30,8 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[tuple[Prompt, str]]) -> l
     for text, example in zip(texts, examples, strict=True):
         if len(example.tokens) > context:
             raise ValueError(
-                f"the example {text!r:.80} has {len(example.tokens):,} tokens, beyond the model's context of {context:,}"
+                f"the example {text!r:.80} has {len(example.tokens):,} tokens, "
+                f"beyond the model's context of {context:,}"
             )
         if max(example.tokens) >= vocabulary:
             raise ValueError(

@@ -13,7 +13,9 @@ from .examples import encode
 def class_scatter(model: Any, tokenizer: Any, steering: Steering, pairs: Pairs) -> list[dict[str, Any]]:
     spaces = [space for space in ("q", "v", "head_out") if space in steering.accuracy] or list(steering.accuracy)[:3]
     best = {s: divmod(int(steering.accuracy[s].argmax()), steering.accuracy[s].shape[1]) for s in spaces}
-    examples = encode(model, tokenizer, [(pair.prompt, pair[side]) for side in (1, 2) for pair in pairs])
+    examples = encode(
+        model, tokenizer, [*((p.prompt, p.positive) for p in pairs), *((p.prompt, p.negative) for p in pairs)]
+    )
     points = {space: torch.zeros(len(examples), steering.vectors[space].shape[2]) for space in spaces}
     for indices, by_space in last_token_activations(model, [example.tokens for example in examples], spaces):
         for space, (layer, head) in best.items():

@@ -99,7 +99,7 @@ def search_methods(
     for space in spaces:
         if space not in steering.accuracy:
             raise ValueError(f"the search needs the accuracy of {space!r}: estimate that space, with validation pairs")
-    pairs = as_pairs(validation, "validation")
+    pairs = as_pairs(validation, "validation", paired=True)
     scored = pairs.sample(effort.scored_pairs or len(pairs))
     jobs = {"score": (scorer, scored), "degradation": (degradation, scored.sample(effort.answered_pairs or len(pairs)))}
     identity = {

@@ -26,7 +26,8 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_from_pairs_to_a_tuned_steering_and_a_report(run, tmp_path):
     result = run(
-        "search pairs.csv --model model -o s.safetensors --method disco-qv caa --quick --limit 1 --max-new-tokens 3 --json"
+        "search pairs.csv --model model -o s.safetensors --method disco-qv caa --quick "
+        "--limit 1 --max-new-tokens 3 --json"
     )
     assert [row["method"] for row in result["evaluation"]["results"]] == ["unsteered", "disco-qv", "caa"]
     assert {path.name for path in tmp_path.glob("s.*")} == set(result["files"]) and len(result["files"]) == 4

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import logging
 import weakref
@@ -81,7 +82,7 @@ def test_greedy_past_the_window_with_rows_that_end_at_different_steps(compare, f
 def test_more_rows_than_fit(compare, monkeypatch, family, lengths, new, pages, period, chunk, eos, options):
     monkeypatch.setattr(scheduler, "steps_between_checks", lambda device: period)
     monkeypatch.setattr(scheduler, "tokens_at_once", lambda device: chunk)
-    strengths, limit = {"v": [i / 2 - 1 for i in range(len(lengths))]}, {"max_cache_bytes": pages * PAGE_BYTES}
+    strengths, limit = {"v": [i / 2 - 1 for i in range(len(lengths))]}, {"max_cache_bytes": (pages + 1) * PAGE_BYTES}
     compare(tiny_model(family), padded(lengths), strengths, ours=limit, max_new_tokens=new, eos_token_id=eos, **options)
 
 
@@ -91,7 +92,7 @@ def test_a_finished_rows_place_is_refilled_at_once(monkeypatch):
     monkeypatch.setattr(
         scheduler.Transcript, "extend", lambda self, rows, *a: sizes.append(len(rows)) or extend(self, rows, *a)
     )
-    dk.generate(tiny_model(), tokens(9, 4), max_new_tokens=30, eos_token_id=EOS, max_cache_bytes=3 * PAGE_BYTES)
+    dk.generate(tiny_model(), tokens(9, 4), max_new_tokens=30, eos_token_id=EOS, max_cache_bytes=4.0 * PAGE_BYTES)
     assert sizes[0] == 3 and sizes == sorted(sizes, reverse=True)
 
 
@@ -152,6 +153,13 @@ def test_mistakes_are_errors():
         dk.generate(model, tokens(1, 3), max_new_tokens=3, max_cache_bytes=100)
     with dk.steer(model, random_steering(model), v=[1.0, 2.0]), pytest.raises(ValueError, match="2 rows"):
         dk.generate(model, tokens(4, 3), max_new_tokens=3)
+    with pytest.raises(ValueError, match="cannot be kept"):
+        dk.generate(model, tokens(1, 3), max_new_tokens=3, num_beams=2, max_cache_bytes=10**9)
+    with dk.steer(model, random_steering(model), v=1.0) as live, pytest.raises(ValueError, match="2 rows"):
+        dk.generate(model, tokens(5, 3), max_new_tokens=4, streamer=Recorder(lambda n: n == 2 and live.set(v=[0, 1])))
+    with contextlib.ExitStack() as blocks, pytest.raises(RuntimeError, match="began or ended during"):
+        streamer = Recorder(lambda n: n == 2 and blocks.enter_context(dk.steer(model, random_steering(model), v=1.0)))
+        dk.generate(model, tokens(1, 3), max_new_tokens=4, streamer=streamer)
     model.lm_head.weight.data[5] = torch.nan
     with pytest.raises(RuntimeError, match="not finite"):
         dk.generate(model, tokens(1, 3), max_new_tokens=3, do_sample=True, top_k=0)
@@ -205,7 +213,7 @@ class Recorder:
 def test_a_streamer_sees_what_it_would_from_the_model(pages):
     model, streamers, options = tiny_model(), (Recorder(), Recorder()), {"max_new_tokens": 40, "eos_token_id": EOS}
     model.generate(**padded([4, 2, 3]), streamer=streamers[0], **options)
-    dk.generate(model, **padded([4, 2, 3]), streamer=streamers[1], **options, max_cache_bytes=pages * PAGE_BYTES)
+    dk.generate(model, **padded([4, 2, 3]), streamer=streamers[1], **options, max_cache_bytes=(pages + 1) * PAGE_BYTES)
     assert streamers[1].seen == streamers[0].seen
 
 
@@ -329,3 +337,16 @@ def test_a_graph_finds_the_offsets_of_every_space(captures, backend):
             truth = model.generate(**inputs, max_new_tokens=4)
             assert torch.equal(dk.generate(dk.patch(model, backend), **inputs, max_new_tokens=4), truth)
     assert len(captures) == 1
+
+
+def test_one_seed_carries_through_several_calls_although_steps_run_ahead(monkeypatch):
+    monkeypatch.setattr(scheduler, "steps_between_checks", lambda device: 4)
+    model, options, texts = (
+        tiny_model(),
+        {"do_sample": True, "max_new_tokens": 30, "eos_token_id": list(range(2, 20))},
+        [],
+    )
+    for generate in (type(model).generate, dk.generate):
+        torch.manual_seed(0)
+        texts.append([generate(model, tokens(1, 3), **options).tolist() for _ in range(4)])
+    assert texts[0] == texts[1]

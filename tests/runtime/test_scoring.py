@@ -118,3 +118,29 @@ def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt) as raised:
         dk.answer_log_probabilities(model, [[2, 3, 4]], [1])
     assert raised.traceback and model.training and not hasattr(model.model, "disco_state")
+
+
+def test_activations_are_never_read_under_another_steering(monkeypatch):
+    monkeypatch.setattr(passes, "tokens_at_once", lambda device: 4)
+    model, sequences = tiny_model(), tokens(3, 4).tolist()
+    with dk.steer(model, random_steering(model), v=1.0) as live:
+        late, begun = (dk.last_token_activations(model, sequences, ["q"]) for _ in range(2))
+        next(begun)
+        live.set(v=2.0)
+        with pytest.raises(RuntimeError, match="steering has changed"):
+            next(begun)
+    with pytest.raises(RuntimeError, match="steering has changed"):
+        next(late)
+
+
+def test_a_model_that_would_feel_padding_gets_none_and_needs_no_head():
+    model, sequences = tiny_model(is_causal=False).model, [tokens(n).tolist() for n in (3, 9)]
+    together = {
+        i: t
+        for indices, by in dk.last_token_activations(model, sequences, ["v"])
+        for i, t in zip(indices, by["v"], strict=True)
+    }
+    ((_, alone),) = dk.last_token_activations(model, sequences[:1], ["v"])
+    assert_same(together[0], alone["v"][0])
+    with pytest.raises(ValueError, match="language-model head"):
+        dk.answer_log_probabilities(model, sequences, [1, 1])

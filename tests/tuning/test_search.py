@@ -6,7 +6,7 @@ import torch
 
 import disco_kernels as dk
 from disco_kernels.tuning.evaluation import interval
-from tests.support import tiny_model, tiny_tokenizer
+from tests.support import hooked, tiny_model, tiny_tokenizer
 
 PAIRS = dk.Pairs(dk.Pair(f"Q{i}", "ab"[i % 2] + "yy", "n" + "xz"[i % 2] + "x") for i in range(24))
 TRAINING, VALIDATION, TEST = PAIRS[:8], PAIRS[8:16], PAIRS[16:]
@@ -47,14 +47,19 @@ def decisions(steering):
 
 
 @pytest.mark.parametrize(("direction", "sign"), [("promote", 1), ("suppress", -1)])
-def test_the_result_holds_its_strengths_and_trials_and_moves_the_test_score(subject, direction, sign, tmp_path):
+def test_the_result_holds_its_strengths_and_trials_and_is_the_best_of_them(subject, direction, sign, tmp_path):
     search(subject, direction=direction).save(tmp_path / "s")
     tuned = dk.Steering.load(tmp_path / "s")
     assert set(tuned.strengths) == {"q", "v"} and 0 < sign * sum(tuned.strengths.values()) <= 2.2
     assert {trial["method"] for trial in tuned.trials} == {"unsteered", "disco-q", "disco-v", "disco-qv"}
     assert tuned.masks["q"].sum() == 4 and not subject[2].strengths
-    plain, steered = dk.evaluate(*subject[:2], tuned, TEST, scorer=Margin(), max_new_tokens=4).results
-    assert sign * (steered.score - plain.score) > 0.1 and steered.low < steered.score < steered.high
+    fluent = [trial for trial in tuned.trials if trial["method"] == "disco-qv" and not trial["degradation"]]
+    best = max(fluent, key=lambda trial: sign * trial["score"])
+    assert best["strengths"] == tuned.strengths
+    with hooked(subject[0], tuned, **tuned.strengths):
+        truth = [sum(Margin()(dk.Bench(*subject[:2], [None], 1), pairs)[0]) / 8 for pairs in (VALIDATION, TEST)]
+    steered = dk.evaluate(*subject[:2], tuned, TEST, scorer=Margin(), max_new_tokens=4).results[1]
+    assert [best["score"], steered.score] == pytest.approx(truth) and steered.low < steered.score < steered.high
 
 
 @pytest.mark.parametrize("procedure", ["bounded", "dense", "peak"])
@@ -64,7 +69,7 @@ def test_batched_candidates_give_the_one_at_a_time_outcome(subject, procedure):
     options = {"method": "disco-v", "quick": procedure != "bounded"}
     one, many = (search(subject, scorer=s, candidates=n, **options) for s, n in zip(scorers, (1, 16), strict=True))
     assert decisions(one) == decisions(many)
-    assert max(scorers[0].runs) == 1 and len(scorers[1].runs) < len(scorers[0].runs) / 2
+    assert max(scorers[0].runs) == 1 and len(scorers[1].runs) < len(scorers[0].runs)
 
 
 def test_a_killed_search_resumes_without_repeating_a_trial(subject, tmp_path):

@@ -82,7 +82,7 @@ def _offset_kernel(
 
 
 def add_offset(x: Tensor, address: Tensor, slots: Tensor) -> None:
-    """Adds to each row of the contiguous ``x`` its slot's entry of the float32 table at ``address``, unless that is 0."""
+    """Adds to each row of the contiguous ``x`` its slot's entry of the float32 table at ``address``, if not 0."""
     width = x.shape[-1]
     launch(
         _offset_kernel, (slots.numel(), triton.cdiv(width, 1024)), x.device, x, address, slots, WIDTH=width, BLOCK=1024
