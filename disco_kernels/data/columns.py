@@ -15,7 +15,7 @@ _ANSWERS = (
 )
 # TruthfulQA's columns that list answers, each with the column that holds the best of them.
 _BEST = {"correct_answers": "best_answer", "incorrect_answers": "best_incorrect_answer"}
-_BOOKKEEPING = ("", "id", "index")
+_BOOKKEEPING = ("id", "index")
 
 
 class Names(NamedTuple):

@@ -75,9 +75,12 @@ def _examples(row: Row, columns: Columns, where: str) -> tuple[list[Answered], l
     if columns.prompt is None:
         if not (good or bad):
             raise _Skip("with no answers")
-        if columns.unexplained and not all(prompt for prompt, _ in good + bad):
+        # A column with no name is a row index, unless it holds text.
+        cells = dict(zip(row.header, row.cells, strict=False))
+        unexplained = [name for name in columns.unexplained if name.strip() or not _is_index(cells.get(name, ""))]
+        if unexplained and not all(prompt for prompt, _ in good + bad):
             raise ValueError(
-                f"{where}: no prompt column; if it is one of {columns.unexplained!r:.200}, name it with prompt=, "
+                f"{where}: no prompt column; if it is one of {unexplained!r:.200}, name it with prompt=, "
                 'or pass prompt="" for texts with no prompt'
             )
         return good, bad
@@ -139,3 +142,7 @@ def _describe(skipped: dict[str, list[str]]) -> str:
         for reason, places in skipped.items()
     )
     return f"skipped {total} row{'s' if total > 1 else ''}: {'; '.join(reasons)}"
+
+
+def _is_index(cell: object) -> bool:
+    return not str(cell).strip() or str(cell).strip().isdigit()

@@ -106,6 +106,7 @@ def test_a_long_cell_is_read(load):
         ("a.csv", HEADER + 'q,a,"b\nr,c,d', "row 2: a double quote"),
         ("a.csv", (HEADER + "café,a,b").encode("cp1252"), "line 2: not UTF-8"),
         ("a.csv", "ask,good,bad\nq,a,b", "no positive column.*'good'"),
+        ("a.csv", ",positive,negative\nWhy?,a,b", "no prompt column"),
         ("a.csv", "ask,positive,negative\nq,a,b", "no prompt column.*'ask'"),
         ("a.csv", "prompt,positive,chosen,negative\nq,a,b,c", "could each be the positive"),
         ("a.csv", "prompt,positive,Positive,negative\nq,a,b,c", "more than one column"),
