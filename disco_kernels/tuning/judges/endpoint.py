@@ -112,7 +112,7 @@ def _client_for(address: Address, timeout: float, retries: int) -> Any:
     try:
         import openai
     except ImportError as error:
-        raise ImportError("EndpointJudge needs the openai package: pip install 'disco-kernels[judge]'") from error
+        raise ImportError("EndpointJudge needs the openai package: pip install openai") from error
     headers: dict[str, Any] = {"Authorization": address.authorization}
     if not address.is_openai:
         headers |= {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
