@@ -36,10 +36,10 @@ class Block:
 
     def write(self, offsets: Offsets) -> None:
         self._check_rows(offsets)
-        if self.captured and offsets.rows > self.table.capacity:
+        if self.captured and not self.table.has_room_for(offsets):
             raise ValueError(
-                f"a CUDA graph has captured this block's table of {self.table.capacity} rows, which cannot grow to "
-                f"{offsets.rows}: enter the block with one strength a row"
+                "a CUDA graph has captured this block's table, which cannot grow: "
+                "enter the block with every row and space that you will set"
             )
         self.table.write(offsets)
         self._describe()

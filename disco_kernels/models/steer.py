@@ -21,7 +21,8 @@ from .state import Entry, PatchState
 class Live:
     """The handle of an open ``steer`` block."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, model: nn.Module, block: Block) -> None:
+        self._model: Any = model
         self._block: Block | None = block
 
     def set(self, **strengths: Strength) -> None:
@@ -29,6 +30,8 @@ class Live:
         if self._block is None:
             raise RuntimeError("this steer block has ended, so setting a strength would have no effect")
         offsets = self._block.table.offsets
+        if unready := set(strengths) - set(offsets.spaces):
+            check_reachable(self._model, unready)
         self._block.write(Offsets(offsets.steerings, {**offsets.strengths, **strengths}, offsets.geometry))
 
 
@@ -54,7 +57,7 @@ def steer(
         if each is not None:
             each.validate(geometry)
     block = Block(Offsets(rows, strengths or stored_strengths(rows), geometry), start, *home_of(decoder))
-    live = Live(block)
+    live = Live(model, block)
     try:
         with borrowed(model) as state, entered(state, block), _watching_generate(model, state):
             check_reachable(model, block.table.offsets.spaces)
@@ -62,7 +65,7 @@ def steer(
             with LOCK:  # a streamer's thread must not finish its text unsteered
                 LOCK.wait_for(lambda: set(block.generating) <= {threading.get_ident()})
     finally:
-        live._block = None
+        live._block = live._model = None
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .spaces import SPACES, Geometry, check_space
+from .spaces import QKV_SPACES, SPACES, Geometry, check_space
 from .steering import Steering
 
 Strength = float | Sequence[float] | Tensor
@@ -20,7 +20,9 @@ class Offsets:
         self.steerings = list(steerings)
         self.geometry = geometry
         self._distinct = list(dict.fromkeys(steering for steering in steerings if steering is not None))
-        self.spaces = [space for space in SPACES if any(space in each.vectors for each in self._distinct)]
+        self._held = [space for space in SPACES if any(space in each.vectors for each in self._distinct)]
+        # The fused spaces are small and free to apply, so they are kept ready. The others wait until they are named.
+        self.spaces = [space for space in self._held if space in QKV_SPACES or space in strengths]
         self.strengths = {space: self._as_strengths(space, value) for space, value in strengths.items()}
         counts = {"steerings": len(self.steerings)}
         counts |= {f"{space} strengths": value.numel() for space, value in self.strengths.items()}
@@ -43,8 +45,8 @@ class Offsets:
             raise ValueError(f"the {space!r} strength must be a number or one number a row, not {value!r}")
         if not strengths.isfinite().all():
             raise ValueError(f"the {space!r} strength is not finite (NaN or infinity): {value!r}")
-        if self._distinct and space not in self.spaces and strengths.any():
-            raise ValueError(f"a {space!r} strength is set, but the steering has only {', '.join(self.spaces)} vectors")
+        if self._distinct and space not in self._held and strengths.any():
+            raise ValueError(f"a {space!r} strength is set, but the steering has only {', '.join(self._held)} vectors")
         return strengths
 
     def of_rows(self, rows: list[int]) -> "Offsets":
@@ -102,7 +104,7 @@ class OffsetTable:
             for space, peak in peaks.items():
                 if not peak <= torch.finfo(self.dtype).max:
                     raise ValueError(f"the {space!r} offsets reach {peak:.3g}, which is not finite in {self.dtype}")
-            if offsets.rows > self.capacity:
+            if not self.has_room_for(offsets):
                 self._allocate(folded, offsets.rows)
             for space, table in folded.items():
                 self.buffers[space][:, : offsets.rows] = table
@@ -110,6 +112,9 @@ class OffsetTable:
         self.offsets = offsets
         self.nonzero_spaces = [space for space, peak in peaks.items() if peak > 0]
         self.fingerprint = b"".join(space.encode() + _fingerprint(folded[space]) for space in self.nonzero_spaces)
+
+    def has_room_for(self, offsets: Offsets) -> bool:
+        return offsets.rows <= self.capacity and set(offsets.spaces) <= set(self.buffers)
 
     def _allocate(self, folded: Mapping[str, Tensor], rows: int) -> None:
         # torch.compile specialises on a size of 1, and would then recompile when the table grows.

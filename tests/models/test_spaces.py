@@ -74,8 +74,21 @@ def test_a_layer_with_another_forward_refuses_only_the_spaces_inside_it():
         pass
     with hooked(model, steering, v=1.0):
         truth = model(tokens(1, 4)).logits
-    with dk.steer(model, steering.only("v"), v=1.0):
+    with dk.steer(model, steering, v=1.0) as live:
+        with pytest.raises(ValueError, match="cannot be reached"):
+            live.set(residual=1.0)
         assert_same(model(tokens(1, 4)).logits, truth)
+
+
+def test_a_space_takes_memory_only_once_it_is_named():
+    model, ids = tiny_model(), tokens(2, 4)
+    steering = random_steering(model, spaces=dk.SPACES)
+    with hooked(model, steering, v=1.0, mlp_out=[1.0, -1.0]):
+        truth = model(ids).logits
+    with dk.steer(model, steering, v=1.0) as live:
+        assert set(model.model.disco_state.block.table.buffers) == {"q", "k", "v"}
+        live.set(mlp_out=[1.0, -1.0])
+        assert_same(model(ids).logits, truth)
 
 
 def without_rope(model):

@@ -10,7 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..attention import MAX_SPLITS, Attention, Layout, Rotary
 from ..cards import Card, card_of, is_aligned
 from ..qkv import broadcast_strides
-from .attention_kernels import append_kernel, attention_kernel, combine_kernel
+from .append_kernel import append_kernel
+from .attention_kernels import attention_kernel, combine_kernel
 from .common import launch
 
 

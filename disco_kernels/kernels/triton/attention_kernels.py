@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from .addressing import load_turned, page_of
 from .common import INTERPRETED, dot, narrow, pointer_at
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -25,32 +26,6 @@ def _tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_turned(
-    rows: tl.tensor, step: tl.tensor, present: tl.tensor, position: tl.tensor, rotary: tl.tuple,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The vectors at the pointers ``rows`` in float32, rotated to ``position`` if there are tables."""
-    column = tl.arange(0, WIDTH)
-    x = tl.load(rows[:, None] + (column * step)[None, :], mask=present[:, None] & (column < DIM)[None, :], other=0.0)
-    x = x.to(tl.float32)
-    if ROTARY_DIM:
-        cos, sin, positions = rotary
-        HALF: tl.constexpr = ROTARY_DIM // 2
-        if INTERLEAVED:
-            pair, partner, is_low = column // 2, column ^ 1, column % 2 == 0
-        else:
-            pair, partner, is_low = column % HALF, (column + HALF) % ROTARY_DIM, column < HALF
-        turns = (column < ROTARY_DIM)[None, :]
-        other = tl.load(rows[:, None] + (partner * step)[None, :], mask=present[:, None] & turns, other=0.0)
-        angle = (tl.minimum(tl.maximum(position, 0), positions - 1) * HALF)[:, None] + pair[None, :]
-        c = tl.load(cos + angle, mask=turns, other=1.0).to(tl.float32)
-        s = tl.load(sin + angle, mask=turns, other=0.0).to(tl.float32)
-        return x * c + (other.to(tl.float32) * tl.where(is_low, -1.0, 1.0)[None, :]) * s
-    else:
-        return x
-
-
-@triton.jit
 def _offset_rows(
     offset: tl.tuple, sequence: tl.tensor, head: tl.tensor, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -60,12 +35,6 @@ def _offset_rows(
     if mask is not None:
         steered = tl.load(mask + sequence * mask_stride + head) != 0
     return table + sequence.to(tl.int64) * stride + head * DIM, steered
-
-
-@triton.jit
-def _page_of(pages: tl.tuple, key: tl.tensor, present: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    table, count = pages
-    return tl.minimum(tl.maximum(tl.load(table + key // PAGE, mask=present, other=0), 0), count - 1)
 
 
 @triton.jit
@@ -97,14 +66,14 @@ def _sweep(
             filled = tl.full((KEYS,), True, tl.int1)
 
         if PAGE:
-            at = (_page_of(pages, block * KEYS, True, PAGE).to(tl.int32), kv_head, block * KEYS % PAGE, 0)
+            at = (page_of(pages, block * KEYS, True, PAGE).to(tl.int32), kv_head, block * KEYS % PAGE, 0)
         else:
             at = (row, kv_head, key_start + block * KEYS, 0)
         if TMA:
             keys = k_tiles.load([at[0], at[1], at[2], at[3]]).reshape(KEYS, WIDTH)
         else:
             if PAGE % KEYS:  # the block spans pages
-                outer_index, inner_index = _page_of(pages, key, filled, PAGE).to(tl.int64), (key % PAGE).to(tl.int64)
+                outer_index, inner_index = page_of(pages, key, filled, PAGE).to(tl.int64), (key % PAGE).to(tl.int64)
                 k_base, v_base = k, v
             else:
                 # A scalar for the block and constants for its keys, which keeps address arithmetic out of the loop.
@@ -234,7 +203,7 @@ def attention_kernel(
         if fixed_position is not None:
             position = tl.load(fixed_position + sequence).to(tl.int32) + tl.zeros((ROWS,), tl.int32)
         vectors, steered = _offset_rows((q_offset, q_offset_stride, q_mask, q_mask_stride), sequence, head, DIM)
-        shift = _load_turned(vectors, 1, steered, position, (cos, sin, positions), DIM, WIDTH, ROTARY_DIM, INTERLEAVED)
+        shift = load_turned(vectors, 1, steered, position, (cos, sin, positions), DIM, WIDTH, ROTARY_DIM, INTERLEAVED)
         tile = narrow(tile.to(tl.float32) + shift, q.dtype.element_ty)
 
     first, last = tile_low // KEYS, tl.where(tile_high > tile_low, tl.cdiv(tile_high, KEYS), tile_low // KEYS)
@@ -319,52 +288,3 @@ def combine_kernel(
         narrow(result, out.dtype.element_ty),
         mask=(column < DIM)[None, :],
     )
-
-
-@triton.jit(
-    do_not_specialize=["queries", "new_keys", "keys", "count_stride", "table_stride", "page_count", "positions"]
-)
-def append_kernel(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_strides: tl.tuple, k_strides: tl.tuple, v_strides: tl.tuple,
-    q_out: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache_strides: tl.tuple,
-    queries: tl.tensor, new_keys: tl.tensor, keys: tl.tensor, key_count: tl.tensor, count_stride: tl.tensor,
-    block_table: tl.tensor, table_stride: tl.tensor, cache_rows: tl.tensor, page_count: tl.tensor,
-    cos: tl.tensor, sin: tl.tensor, positions: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr,
-    ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr, FIXED_POSITION: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Turns ``ROWS`` heads of one token's query and key, and writes its key and value to the cache."""
-    tokens = tl.maximum(queries, new_keys)
-    sequence, token = (tl.program_id(0) // tokens).to(tl.int64), (tl.program_id(0) % tokens).to(tl.int64)
-    head, column = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.arange(0, WIDTH)
-    count = tl.load(key_count + sequence * count_stride)
-    key, rotary, in_head = count + token, (cos, sin, positions), (column < DIM)[None, :]
-    position = key + tl.zeros((1,), tl.int64)
-
-    if ROTARY_DIM:
-        present = (head < HEADS) & (token < queries)
-        rows = q + sequence * q_strides[0] + token * q_strides[1] + head * q_strides[2]
-        q_position = position - token if FIXED_POSITION else position
-        turned = _load_turned(rows, q_strides[3], present, q_position, rotary, DIM, WIDTH, ROTARY_DIM, INTERLEAVED)
-        target = q_out + (((sequence * queries + token) * HEADS + head) * DIM)[:, None] + column[None, :]
-        tl.store(target, narrow(turned, q_out.dtype.element_ty), mask=present[:, None] & in_head)
-
-    fits = (token < new_keys) & (key >= 0) & (key < keys)
-    present = (head < KV_HEADS) & fits
-    row, inner = sequence, key
-    if PAGE:
-        row, inner = (
-            _page_of((block_table + sequence * table_stride, page_count), key, fits, PAGE).to(tl.int64),
-            key % PAGE,
-        )
-    if cache_rows is not None:
-        row = tl.minimum(tl.maximum(tl.load(cache_rows + sequence), 0), page_count - 1).to(tl.int64)
-    for part in tl.static_range(2):
-        new, strides = (k, v)[part], (k_strides, v_strides)[part]
-        cache, steps = (k_cache, v_cache)[part], (k_cache_strides, v_cache_strides)[part]
-        rows = new + sequence * strides[0] + token * strides[1] + head * strides[2]
-        turned = _load_turned(
-            rows, strides[3], present, position, rotary, DIM, WIDTH, ROTARY_DIM * (1 - part), INTERLEAVED
-        )
-        target = cache + (row * steps[0] + inner * steps[1] + head * steps[2])[:, None] + (column * steps[3])[None, :]
-        tl.store(target, narrow(turned, cache.dtype.element_ty), mask=present[:, None] & in_head)
