@@ -213,9 +213,9 @@ def test_bad_options_are_named(server, option):
         EndpointJudge(server.url, "m", **option)
 
 
-def test_a_missing_client_names_the_extra(server, monkeypatch):
+def test_a_missing_client_says_what_to_install(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(ImportError, match=r"disco-kernels\[judge\]"):
+    with pytest.raises(ImportError, match="pip install openai"):
         EndpointJudge(server.url, "m")
 
 
