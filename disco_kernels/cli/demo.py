@@ -32,6 +32,7 @@ def run(options: argparse.Namespace) -> int:
 
     from ..data.prompts import Prompter
     from ..models.patching import describe_backend
+    from ..tuning.bench import continuations
 
     out = console()
     model, tokenizer = load_model(options)
@@ -53,12 +54,10 @@ def run(options: argparse.Namespace) -> int:
         table.add_column(f"{name}\nq={sign * Q:g}, v={sign * V:g}")
     questions = options.prompt or QUESTIONS
     prompts = [tokens for tokens in Prompter(tokenizer).prompts(questions) for _ in SETTINGS]
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    inputs = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt").to(model.device)
     signs = list(SETTINGS.values()) * len(questions)
     with dk.steer(model, steering, q=[sign * Q for sign in signs], v=[sign * V for sign in signs]):
-        generated = dk.generate(model, **inputs, max_new_tokens=40, do_sample=False, repetition_penalty=1.1)
-    answers = iter(tokenizer.batch_decode(generated[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+        generated = continuations(model, prompts, 40, repetition_penalty=1.1)
+    answers = iter(tokenizer.batch_decode(generated, skip_special_tokens=True))
     for question in questions:
         table.add_row(question, *(next(answers).strip() for _ in SETTINGS))
 

@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..kernels.attention import Layout
 from ..models.block import RowPlan, offsets_of
 from ..models.families import find_decoder
 from ..models.forward_pass import READINGS
-from ..models.packed import PackedBatch, PackedDecoder, feels_padding, packing_obstacle
+from ..models.packed import PackedDecoder, feels_padding, packing_obstacle
 from ..models.patching import borrowed, check_reachable, home_of, in_eval_mode
 from ..models.steer import entered
 from ..models.taps import Readings
 from ..steering.table import Offsets
-from .memory import tokens_at_once, upload
+from .memory import tokens_at_once
 from .prefix_tree import PrefixTree
 
 _LOG = logging.getLogger(__name__)
@@ -78,22 +77,8 @@ def _packed(
             low, high = np.searchsorted(nodes, [first_node, first_node + len(chunk.tokens)])
             keep, results = np.unique(nodes[low:high] - first_node, return_inverse=True)
             first_node += len(chunk.tokens)
-            layout = Layout(
-                key_count=upload(chunk.positions[chunk.starts[1:] - 1] + 1, device, torch.int32),
-                query_starts=upload(chunk.starts, device, torch.int32),
-                block_table=upload(chunk.paths, device, torch.int32),
-                max_queries=int(np.diff(chunk.starts).max()),
-            )
-            batch = PackedBatch(
-                upload(chunk.tokens, device),
-                upload(chunk.positions, device),
-                upload(plan.slots_of(chunk.owners, chunk.positions), device, torch.int32),
-                upload(chunk.rows, device, torch.int32),
-                layout,
-                upload(keep, device),
-            )
             readings = Readings(decoder.decoder, spaces)
-            hidden = decoder(batch, cache, plan.tables, readings)
+            hidden = decoder(chunk.batch(plan, keep, device), cache, plan.tables, readings)
             if high > low:
                 yield Piece(order[low:high], results, _in_ranges(decoder.logits, hidden), readings.stacked())
     finally:

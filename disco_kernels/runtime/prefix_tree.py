@@ -2,23 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from .batches import Chunk
+
 _MOST_SEQUENCES = 512  # in a chunk, which bounds the activations that it hands back
 _MOST_TABLE_ENTRIES = 2**23
-
-
-class Chunk(NamedTuple):
-    """Tokens to run together. A sequence's new tokens are one segment, which attends to its whole path."""
-
-    owners: np.ndarray  # for each token, the sequence that it came from
-    positions: np.ndarray
-    tokens: np.ndarray
-    rows: np.ndarray  # in the cache
-    starts: np.ndarray  # of the segments, and the end of the last
-    paths: np.ndarray  # [segments, keys]: each segment's cache rows
 
 
 class PrefixTree:

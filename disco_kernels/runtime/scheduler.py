@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.attention import Layout
 from ..models.block import RowPlan
-from ..models.packed import PackedBatch, PackedDecoder
+from ..models.packed import PackedDecoder
+from .batches import Chunk
 from .decode_step import BUCKETS, PAGE, DecodeStep
 from .memory import free_bytes, tokens_at_once, upload
 from .request import NotAccelerated, Request
@@ -158,24 +158,11 @@ class Scheduler:
         return [self._prefill_chunk(owners[i : i + size], positions[i : i + size]) for i in range(0, len(owners), size)]
 
     def _prefill_chunk(self, owners: np.ndarray, positions: np.ndarray) -> Tensor:
-        device, lengths = self._device, self._lengths[owners]
-        ends = np.flatnonzero(np.diff(owners, append=-1)) + 1
-        starts, key_counts = np.concatenate([[0], ends]), positions[ends - 1] + 1
-        layout = Layout(
-            key_count=upload(key_counts, device, torch.int32),
-            query_starts=upload(starts, device, torch.int32),
-            block_table=upload(self._pages[owners[ends - 1]], device, torch.int32),
-            max_queries=int(np.diff(starts).max()),
-            max_keys=int(key_counts.max()),
-        )
-        batch = PackedBatch(
-            upload(self._prompts[owners, positions - lengths], device),
-            upload(positions, device),
-            upload(self._plan.slots_of(owners, positions), device, torch.int32),
-            upload(self._pages[owners, positions // PAGE] * PAGE + positions % PAGE, device, torch.int32),
-            layout,
-            upload(np.flatnonzero(positions == lengths - 1), device),
-        )
+        lengths, ends = self._lengths[owners], np.flatnonzero(np.diff(owners, append=-1)) + 1
+        tokens = self._prompts[owners, positions - lengths]
+        rows = self._pages[owners, positions // PAGE] * PAGE + positions % PAGE
+        chunk = Chunk(owners, positions, tokens, rows, np.concatenate([[0], ends]), self._pages[owners[ends - 1]])
+        batch = chunk.batch(self._plan, np.flatnonzero(positions == lengths - 1), self._device)
         return self._decoder(batch, self._step.cache, self._plan.tables)
 
 
