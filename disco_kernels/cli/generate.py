@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from .shared import add_json_argument, add_model_arguments, console, load_model
 
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     model, tokenizer = load_model(options, options.model or steering.model_name)
     columns = {"steered": steering} | ({"unsteered": None} if options.compare else {})
     prompts = [tokens for tokens in Prompter(tokenizer).prompts(options.prompts) for _ in columns]
-    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
+    sampling: dict[str, Any] = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     torch.manual_seed(options.seed)
     with dk.steer(model, list(columns.values()) * len(options.prompts)):
         answers = iter(continuations(model, prompts, options.max_new_tokens, **sampling))

@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from ...data.prompts import Prompter
 from ...models.patching import borrowed, in_eval_mode
 from ...models.steer import entered
 from ...runtime.generation import generate
+from ..bench import continuations
 from .judge import check_at_least, check_prompts
 
 # Each overrides what a checkpoint's generation config may say.
@@ -87,18 +86,7 @@ class LocalJudge:
         return fitting
 
     def _reply(self, run: Callable[..., Any], rows: list[list[int]]) -> list[str]:
-        width, pad = max(map(len, rows)), self._ends[0] if self._ends else 0
-        ids = [[pad] * (width - len(row)) + row for row in rows]
-        mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-        output = run(
-            input_ids=torch.tensor(ids, device=self._model.device),
-            attention_mask=torch.tensor(mask, device=self._model.device),
-            max_new_tokens=self._max_tokens,
-            eos_token_id=self._ends or None,
-            pad_token_id=pad,
-            **_GREEDY,
-        )
-        made = [list(itertools.takewhile(lambda t: t not in self._ends, row)) for row in output[:, width:].tolist()]
+        made = continuations(self._model, rows, self._max_tokens, run, eos_token_id=self._ends or None, **_GREEDY)
         return [self._tokenizer.decode(row, skip_special_tokens=True) for row in made]
 
 
