@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import torch
 from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig
@@ -60,3 +61,17 @@ def with_hooks(model, steering, strength=None):
 
 def prompts(batch, tokens):
     return torch.randint(10, 1000, (batch, tokens), device=DEVICE)
+
+
+def peak_bytes(run):
+    """The most that a warm call's tensors take beyond what was there before it."""
+    run()
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))

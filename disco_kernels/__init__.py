@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import ops as ops
     from .data import *  # noqa: F403
+    from .lenses import *  # noqa: F403
     from .models import *  # noqa: F403
+    from .report import *  # noqa: F403
     from .runtime import *  # noqa: F403
     from .steering import *  # noqa: F403
     from .tuning import *  # noqa: F403
@@ -16,7 +18,12 @@ _EXPORTS = {
     "steering": ["SPACES", "Geometry", "Steering"],
     "models": ["Live", "patch", "steer", "unpatch"],
     "runtime": ["answer_log_probabilities", "generate", "last_token_activations"],
-    "data": ["Pair", "Pairs", "load_pairs"],
+    "data": ["Pair", "Pairs", "load_pairs", "load_texts"],
+    "lenses": [
+        "Lens", "LogitLens", "NormedLens", "TunedLens", "attention_shift", "diagnose", "unembedding_norms",
+        "value_tokens",
+    ],
+    "report": ["diagnostics_page", "lens_page"],
     "tuning": [
         "BehaviourJudge", "Bench", "DegradationJudge", "Disfluency", "EndpointJudge", "LocalJudge", "MultipleChoice",
         "Preference", "Scorer", "TruthJudge", "estimate", "evaluate", "search", "search_methods",

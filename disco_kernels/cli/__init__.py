@@ -5,26 +5,30 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from . import check, demo, estimate, evaluate, generate, info, search
+from . import check, demo, estimate, evaluate, generate, info, lens, lens_diagnose, lens_train, search
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="disco-kernels", description="DISCO steering for language models.")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, estimate, search, evaluate, generate, info, check):
-        name = command.__name__.rpartition(".")[2]
+    for command in (demo, estimate, search, evaluate, generate, lens, lens_train, lens_diagnose, info, check):
+        name = command.__name__.rpartition(".")[2].replace("_", " ")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    at = words[:1] == ["--traceback"]
+    if " ".join(words[at : at + 2]) in commands.choices:  # argparse has no commands of two words
+        words[at : at + 2] = [" ".join(words[at : at + 2])]
+    options = parser.parse_args(words)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             return int(options.run(options))
     except KeyboardInterrupt:
         return 130
-    except (ImportError, OSError, RuntimeError, TypeError, ValueError) as error:
+    except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         if options.traceback:
             raise
         _say("error", error)

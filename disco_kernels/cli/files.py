@@ -1,4 +1,4 @@
-"""The options that name a file of pairs, and the rule for output files."""
+"""The options that name input files, and the rule for output files."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..data import Pairs
+    from ..steering import Steering
 
 _COLUMNS = ("prompt", "positive", "negative", "category")
 
@@ -24,6 +25,31 @@ def read_pairs(options: argparse.Namespace, path: Path | None = None) -> Pairs:
     from ..data import load_pairs
 
     return load_pairs(path or options.pairs, **{column: getattr(options, f"{column}_column") for column in _COLUMNS})
+
+
+def _strength(text: str) -> tuple[str, float]:
+    space, _, value = text.partition("=")
+    try:
+        return space, float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like v=0.5") from None
+
+
+def add_strength_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--strength", type=_strength, action="append", metavar="SPACE=NUMBER", help="in place of the stored strengths"
+    )
+
+
+def read_steering(options: argparse.Namespace) -> Steering:
+    """With the strengths to use stored in it."""
+    from ..steering import Steering
+
+    steering = Steering.load(options.steering)
+    steering = steering.at(**dict(options.strength)) if options.strength else steering
+    if not steering.strengths:
+        raise ValueError(f"{options.steering} stores no strengths: pass some, such as --strength v=0.5")
+    return steering
 
 
 def add_force_argument(parser: argparse.ArgumentParser) -> None:

@@ -5,24 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .files import add_strength_argument, read_steering
 from .shared import add_json_argument, add_model_arguments, console, load_model
-
-
-def _strength(text: str) -> tuple[str, float]:
-    space, _, value = text.partition("=")
-    try:
-        return space, float(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like v=0.5") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("steering", type=Path, help="a steering file")
     parser.add_argument("prompts", nargs="+", help="the questions to answer")
     add_model_arguments(parser)
-    parser.add_argument(
-        "--strength", type=_strength, action="append", metavar="SPACE=NUMBER", help="in place of the stored strengths"
-    )
+    add_strength_argument(parser)
     parser.add_argument("--compare", action="store_true", help="show the unsteered answers too")
     parser.add_argument("--max-new-tokens", type=int, default=256, help="(default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
@@ -39,10 +30,7 @@ def run(options: argparse.Namespace) -> int:
     from ..data.prompts import Prompter
     from ..tuning.bench import continuations
 
-    steering = dk.Steering.load(options.steering)
-    steering = steering.at(**dict(options.strength)) if options.strength else steering
-    if not steering.strengths:
-        raise ValueError(f"{options.steering} stores no strengths: pass some, such as --strength v=0.5")
+    steering = read_steering(options)
     model, tokenizer = load_model(options, options.model or steering.model_name)
     columns = {"steered": steering} | ({"unsteered": None} if options.compare else {})
     prompts = [tokens for tokens in Prompter(tokenizer).prompts(options.prompts) for _ in columns]

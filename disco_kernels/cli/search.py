@@ -48,8 +48,8 @@ def run(options: argparse.Namespace) -> int:
     scorers = scorers_of(options)
     import disco_kernels as dk
 
+    from ..files import write_atomically
     from ..report import render_report
-    from ..steering.file import write_atomically
     from ..tuning.evaluation import ANSWERED_PAIRS
     from ..tuning.examples import marks
     from ..tuning.procedures import FULL, QUICK

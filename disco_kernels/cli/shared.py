@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -53,6 +53,16 @@ def load_model(options: argparse.Namespace, name: str | None = None) -> tuple[An
         logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
     return model.to(device), AutoTokenizer.from_pretrained(name)
+
+
+def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the header."""
+    from rich.table import Table
+
+    table = Table(*rows[0], box=None)
+    for row in rows[1:]:
+        table.add_row(*row)
+    console().print(title, table)
 
 
 def console() -> Console:

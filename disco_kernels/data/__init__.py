@@ -3,5 +3,6 @@
 from .collection import Pairs
 from .loading import load_pairs
 from .pairs import Pair
+from .texts import load_texts
 
-__all__ = ["Pair", "Pairs", "load_pairs"]
+__all__ = ["Pair", "Pairs", "load_pairs", "load_texts"]

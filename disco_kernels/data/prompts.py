@@ -18,9 +18,9 @@ class Example(NamedTuple):
 class Prompter:
     """A tokenizer's way of laying out a conversation."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, chat: bool = True) -> None:
         self._tokenizer = tokenizer
-        self._has_template = bool(getattr(tokenizer, "chat_template", None))
+        self._has_template = chat and bool(getattr(tokenizer, "chat_template", None))
         self._bos = tokenizer.bos_token_id
         self._adds_bos = self._bos is not None and tokenizer(_MARK)["input_ids"][:1] == [self._bos]
         self._openers: tuple[str, ...] = ()

@@ -27,18 +27,25 @@ class Row(NamedTuple):
 
 
 def read_rows(path: Path, names: Names) -> Iterator[Row]:
-    text = _read_text(path)
-    return _json_rows(path, text) if path.suffix.lower() in _JSON_SUFFIXES else _table_rows(path, text, names)
+    text = read_text(path)
+    return json_rows(path, text) if is_json(path) else _table_rows(path, text, names)
 
 
-def _read_text(path: Path) -> str:
+def is_json(path: Path) -> bool:
+    return path.suffix.lower() in _JSON_SUFFIXES
+
+
+def read_text(path: Path) -> str:
     if (size := path.stat().st_size) > MAX_BYTES:
         raise ValueError(f"{path}: {size:,} bytes is over the limit of {MAX_BYTES // 2**20} MiB; use a sample of it")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8 CSV or JSON") from None
+        raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path}: not UTF-8 text, since it holds zero bytes; save the file as UTF-8")
+    return text
 
 
 def _table_rows(path: Path, text: str, names: Names) -> Iterator[Row]:
@@ -93,7 +100,7 @@ def _find_header(stream: io.StringIO, names: Names) -> tuple[str, int, list[str]
     return min(candidates)[1] if candidates else (",", 1, [])
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def json_rows(path: Path, text: str) -> Iterator[Row]:
     for line, value in _json_values(path, text):
         if isinstance(value, dict) and len(value) == 1 and isinstance(inner := next(iter(value.values())), list):
             value = inner  # {"data": [...]}

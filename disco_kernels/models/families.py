@@ -71,6 +71,12 @@ def find_decoder(model: nn.Module) -> tuple[Any, Family]:
     return found[0]
 
 
+def find_causal_lm(model: nn.Module) -> Any:
+    """The module that holds the decoder and the unembedding."""
+    decoder, _ = find_decoder(model)
+    return next(m for m in model.modules() if "lm_head" in m._modules and decoder in m.modules())
+
+
 def geometry_of(decoder: Any) -> Geometry:
     config = decoder.config
     head_dim = decoder.layers[0].self_attn.head_dim

@@ -1,5 +1,6 @@
 """Runs the user's own layers over packed tokens and a paged cache, for generation and scoring."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from ..kernels.attention import Attention, Layout
 from ..kernels.qkv import Epilogue, Outputs
 from ..kernels.reference import attention as reference
 from ..kernels.reference.qkv import add_offset
-from ..ops import attention_routes
+from ..kernels.vocabulary import Head
+from ..ops import attention_routes, vocabulary
 from ..ops.backends import KERNEL_DTYPES, obstacle
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
 from . import forward_pass
@@ -19,9 +21,10 @@ from .families import find_decoder
 from .fused_layers import FusedLayers
 from .layer import STEERED_LAYERS
 from .patching import home_of
-from .plain import has_global_hooks
+from .plain import has_global_hooks, uncompiled
 from .state import PatchState
 from .taps import Readings
+from .unembedding import final_softcap, plain_head
 
 KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, page size, kv_heads, head_dim]
 ADDRESSES = 5 + len(ADDED_SPACES)
@@ -95,7 +98,7 @@ def feels_padding(decoder: Any) -> bool:
 
 
 def _unwrapped(model: Any) -> Any:
-    model = model.__dict__["_modules"].get("_orig_mod", model)
+    model = uncompiled(model)
     adapter = getattr(model, "active_peft_config", None)
     plain_lora = adapter and adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
     return model.get_base_model() if plain_lora else model
@@ -218,8 +221,19 @@ class PackedDecoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 ``[tokens, vocabulary]``."""
         logits = self._fused.linear(self.model.lm_head, hidden).float()
-        cap = getattr(self.model.config, self._family.final_softcap) if self._family.final_softcap else None
+        cap = final_softcap(self.model.config, self._family)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def log_probabilities(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        """Of each of ``tokens``, after the hidden state in its entry of ``rows``."""
+        if self._head is None:
+            return self.logits(hidden).log_softmax(-1)[rows, tokens]
+        backend = self.state.backend if self.state.backend in vocabulary.BACKENDS else "auto"
+        return vocabulary.log_probabilities(hidden, self._head, rows, tokens, backend)
+
+    @functools.cached_property
+    def _head(self) -> Head | None:
+        return plain_head(self.model)
 
 
 def _part(layer: nn.Module, name: str | None) -> Any:

@@ -1,5 +1,7 @@
 """When a kernel may stand in for one of the user's modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
@@ -7,14 +9,21 @@ from torch.nn.modules import module as all_modules
 from ..kernels.reference.linear import linear
 
 
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's ``forward`` and nothing else."""
+def uncompiled(model: Any) -> Any:
+    return model._modules.get("_orig_mod", model)
+
+
+def is_unhooked(module: nn.Module, placed: bool = False) -> bool:
+    """Whether calling the module runs its class's ``forward`` and nothing else.
+
+    ``placed`` allows accelerate's wrapper, for a caller that moves the input itself.
+    """
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and not (placed and "_hf_hook" in module.__dict__))
         or has_global_hooks()
     )
 
@@ -23,9 +32,9 @@ def has_global_hooks() -> bool:
     return bool(all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks)
 
 
-def is_plain_linear(module: nn.Module, x: Tensor) -> bool:
+def is_plain_linear(module: nn.Module, x: Tensor, placed: bool = False) -> bool:
     """Whether the module's result on ``x`` follows from its weight and bias. Adapters and quantised layers fail."""
-    if type(module) is not nn.Linear or not is_unhooked(module) or torch.is_autocast_enabled(x.device.type):
+    if type(module) is not nn.Linear or not is_unhooked(module, placed) or torch.is_autocast_enabled(x.device.type):
         return False
     weight, bias = module.weight, module.bias
     alike = weight.dtype == x.dtype and weight.device == x.device and (bias is None or bias.dtype == x.dtype)

@@ -89,6 +89,13 @@ def entered(state: PatchState, block: Block | None) -> Iterator[None]:
             _activate_last(state)
 
 
+@contextlib.contextmanager
+def unsteered(model: nn.Module) -> Iterator[PatchState]:
+    """The patched model with no steering, even inside a block."""
+    with borrowed(model) as state, entered(state, None):
+        yield state
+
+
 def _current_task() -> Any:
     try:
         return asyncio.current_task()

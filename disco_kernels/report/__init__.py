@@ -1,5 +1,6 @@
-"""The self-contained HTML report on a steering: its plots, its table and its answers."""
+"""Self-contained HTML pages: the report on a steering, a lens's heat map, and lens diagnostics."""
 
-from .page import render_report
+from .lens_pages import diagnostics_page, lens_page
+from .steering_page import render_report
 
-__all__ = ["render_report"]
+__all__ = ["diagnostics_page", "lens_page", "render_report"]

@@ -28,7 +28,8 @@ class Piece(NamedTuple):
 
     wanted: np.ndarray  # which tokens, numbered through all the sequences' wanted tokens
     results: np.ndarray  # for each, its result's row; never decreasing
-    logits: Callable[[int, int], Tensor]  # float32, for a range of rows
+    outputs: Tensor  # for each result, a hidden state or logits
+    score: Callable[[Tensor, Tensor, Tensor], Tensor]  # from some outputs, rows of them and tokens: log-probabilities
     activations: dict[str, Tensor]  # float32 [rows, layers, heads, width]
 
 
@@ -80,13 +81,13 @@ def _packed(
             readings = Readings(decoder.decoder, spaces)
             hidden = decoder(chunk.batch(plan, keep, device), cache, plan.tables, readings)
             if high > low:
-                yield Piece(order[low:high], results, _in_ranges(decoder.logits, hidden), readings.stacked())
+                yield Piece(order[low:high], results, hidden, decoder.log_probabilities, readings.stacked())
     finally:
         cache.clear()  # even if a traceback keeps this frame
 
 
-def _in_ranges(logits: Callable[[Tensor], Tensor], hidden: Tensor) -> Callable[[int, int], Tensor]:
-    return lambda start, stop: logits(hidden[start:stop])
+def _from_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    return logits.float().log_softmax(-1)[rows, tokens]
 
 
 def _padded(
@@ -117,4 +118,4 @@ def _padded(
             output = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings})
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = torch.empty(0) if spaces else output.logits[at].to(device)
-        yield Piece(wanted, np.arange(len(wanted)), _in_ranges(Tensor.float, found), readings.stacked())
+        yield Piece(wanted, np.arange(len(wanted)), found, _from_logits, readings.stacked())

@@ -43,7 +43,7 @@ def answer_log_probabilities(
     answers = [array[start:] for array, start in zip(arrays, starts, strict=True)]
     targets, (device, _) = np.concatenate(answers), home_of(find_decoder(model)[0])
     scores = torch.empty(len(targets), device=device, dtype=torch.float32)
-    size = max(1, _LOGITS_AT_ONCE // (1 if device.type == "cuda" else 8) // model.config.vocab_size)
+    size = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
     # A last token predicts nothing, so it is not run: answers of one token then share everything.
     run = passes.run(
         model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), offsets
@@ -56,7 +56,7 @@ def answer_log_probabilities(
                 into, result, target = upload(
                     np.stack([wanted, piece.results[low:high] - first, targets[wanted]]), device
                 )
-                scores[into] = piece.logits(first, first + size).log_softmax(-1)[result, target]
+                scores[into] = piece.score(piece.outputs[first : first + size], result, target)
     return list(scores.cpu().split([len(answer) for answer in answers]))
 
 

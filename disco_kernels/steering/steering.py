@@ -13,8 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import file
+from ..files import TensorFormat
 from .spaces import Geometry, check_space
+
+_FORMAT = TensorFormat(
+    "steering",
+    version=1,
+    fields=("model_name", "geometry", "strengths", "provenance"),
+    constants={"injection_point": "projection_output_before_rope"},
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -156,19 +163,24 @@ class Steering:
         """
         self.validate()
         vectors = {space: value.float() for space, value in self.vectors.items()}
-        tensors = {"vectors": vectors, "masks": self.masks, "accuracy": self.accuracy}
+        groups = {"vectors": vectors, "masks": self.masks, "accuracy": self.accuracy}
+        tensors = {f"{group}.{space}": value for group, each in groups.items() for space, value in each.items()}
         fields = {
             "model_name": self.model_name,
             "geometry": asdict(self.geometry) if self.geometry else None,
             "strengths": self.strengths,
             "provenance": self.provenance,
         }
-        file.write(Path(path), tensors, fields, overwrite=overwrite)
+        _FORMAT.write(Path(path), tensors, fields, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Steering:
         """Reads a file written by ``save``."""
-        tensors, fields = file.read(Path(path))
+        flat, fields = _FORMAT.read(Path(path))
+        tensors: dict[str, Any] = {}
+        for name, tensor in flat.items():
+            group, _, space = name.partition(".")
+            tensors.setdefault(group, {})[space] = tensor
         try:
             geometry = fields.pop("geometry")
             return cls(**tensors, **fields, geometry=Geometry(**geometry) if geometry else None)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
-from ..models.patching import borrowed, in_eval_mode
-from ..models.steer import entered, steer
+from ..models.patching import in_eval_mode
+from ..models.steer import steer, unsteered
 from ..runtime import answer_log_probabilities, generate
 from ..steering import Steering
 from .examples import digest, encode
@@ -43,10 +43,8 @@ class Bench:
 
     @contextlib.contextmanager
     def _steered(self, rows: Sequence[Steering | None]) -> Iterator[None]:
-        with borrowed(self.model) as state:
-            block = steer(self.model, rows) if any(rows) else entered(state, None)
-            with in_eval_mode(self.model), block:
-                yield
+        with steer(self.model, rows) if any(rows) else unsteered(self.model), in_eval_mode(self.model):
+            yield
 
     def log_probabilities(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[list[Tensor]]:
         """Of each answer's tokens, after its prompt."""

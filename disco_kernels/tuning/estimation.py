@@ -10,8 +10,7 @@ from tqdm.auto import tqdm
 
 from ..data import Pair, Pairs
 from ..models.families import find_decoder
-from ..models.patching import borrowed
-from ..models.steer import entered
+from ..models.steer import unsteered
 from ..models.taps import projected_means, projects_linearly
 from ..runtime.scoring import last_token_activations
 from ..steering import Steering
@@ -50,7 +49,7 @@ def estimate(
     counts = [len(each.positives) + len(each.negatives) for each in sets]
     decoder, _ = find_decoder(model)
     bar = tqdm(total=sum(counts), desc="Estimating", unit="example", delay=2, leave=False, disable=None)
-    with borrowed(model) as state, entered(state, None), bar:
+    with unsteered(model) as state, bar:
         derived = [space for space in spaces if projects_linearly(decoder, space)]
         read = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))
         means = _class_means(_read(model, tokenizer, training, read, bar), training)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ..steering.file import write_atomically
+from ..files import write_atomically
 from .procedures import Measurement, Setting
 
 

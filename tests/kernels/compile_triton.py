@@ -12,7 +12,8 @@ import torch
 from disco_kernels.kernels import cards
 from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
 from disco_kernels.kernels.layer import Norm
-from disco_kernels.kernels.triton import attention, layer, qkv
+from disco_kernels.kernels.triton import attention, layer, qkv, vocabulary
+from disco_kernels.kernels.vocabulary import Head
 from tests.kernels.offline import compiling_for
 from tests.ops.qkv_cases import kernel_arguments, make_case
 
@@ -98,6 +99,29 @@ def decode_step_launches(card):
         yield activation, None, partial(layer.gate, x, x, activation)
 
 
+def vocabulary_launches(card):
+    bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
+    cases = [  # dtype, rows, hidden, vocabulary, softcap, scaled, top_k, with a target
+        (bf16, 256, 3584, 256_000, 30.0, False, 5, True),
+        (bf16, 256, 4096, 128_256, 0.0, True, 5, True),
+        (bf16, 256, 4096, 128_256, 0.0, False, 0, False),
+        (bf16, 8, 3584, 256_000, 30.0, False, 5, True),
+        (fp16, 256, 580, 32_001, 30.0, True, 32, True),
+        (fp32, 256, 576, 49_152, 30.0, True, 5, True),
+    ]
+    for number, (dtype, rows, hidden, size, softcap, scaled, top_k, compared) in enumerate(cases):
+        x, weight = torch.empty(rows, hidden, dtype=dtype), torch.empty(size, hidden, dtype=dtype)
+        head, target = Head(weight, softcap, torch.empty(size) if scaled else None), torch.empty(1, size)
+        expects = None if number > 3 else "tma" if card.has_tma and rows > 16 else "pointer"
+        yield (
+            f"summary ({number})",
+            expects,
+            partial(vocabulary.summarise, x, head, top_k, target if compared else None),
+        )
+        narrow = torch.empty(1, 1, dtype=dtype), torch.empty(size, 1, dtype=dtype)
+        yield f"gradient ({number})", None, partial(vocabulary.cross_entropy_and_gradient, *narrow, softcap, target)
+
+
 def attention_lengths():
     for tokens in range(1, 201):
         q = torch.empty(1, tokens, 2, 64, dtype=torch.bfloat16)
@@ -114,7 +138,8 @@ def qkv_lengths():
 def main(capability):
     card = next(card for card in (cards.A100, cards.A6000, cards.H100) if card.capability == capability)
     report = {"limit": card.shared_memory, "kernels": [], "compilations": {}}
-    for name, expects, launch in [*qkv_launches(card), *attention_launches(card), *decode_step_launches(card)]:
+    subjects = qkv_launches, attention_launches, decode_step_launches, vocabulary_launches
+    for name, expects, launch in (each for launches in subjects for each in launches(card)):
         with compiling_for(card) as compiled:
             launch()
         for kernel in compiled.values():

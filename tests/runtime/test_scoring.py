@@ -110,11 +110,11 @@ def test_bad_input_names_its_cause(arguments, cause):
 
 
 def test_an_interrupt_leaves_the_model_as_it_was(monkeypatch):
-    def interrupt(self, hidden):
+    def interrupt(self, *_):
         raise KeyboardInterrupt
 
     model = tiny_model().train()
-    monkeypatch.setattr(PackedDecoder, "logits", interrupt)
+    monkeypatch.setattr(PackedDecoder, "log_probabilities", interrupt)
     with pytest.raises(KeyboardInterrupt) as raised:
         dk.answer_log_probabilities(model, [[2, 3, 4]], [1])
     assert raised.traceback and model.training and not hasattr(model.model, "disco_state")

@@ -7,22 +7,9 @@ lie inside every row's interval are swept with no mask, the edges with one, and 
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from .addressing import load_turned, page_of
-from .common import INTERPRETED, dot, narrow, pointer_at
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:  # it has neither libdevice nor PTX
-        return (1 - 2 / (tl.exp(2 * tl.minimum(x, 20.0).to(tl.float64)) + 1)).to(tl.float32)
-    elif dtype == tl.float32:
-        return libdevice.tanh(x)
-    else:  # one instruction, good to 2^-11: as fine as float16
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+from .common import LOG2_E, dot, narrow, pointer_at, tanh
 
 
 @triton.jit
@@ -88,7 +75,7 @@ def _sweep(
 
         scores = dot(q, keys.T, tl.zeros((q.shape[0], KEYS), tl.float32))
         if CAP != "none":
-            scores = _tanh(scores * inner, q.dtype)
+            scores = tanh(scores * inner, q.dtype)
         if MASKED:
             seen = (key[None, :] >= low[:, None]) & (key[None, :] < high[:, None])
             if key_mask is not None:

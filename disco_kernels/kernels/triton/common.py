@@ -1,13 +1,29 @@
 """Launching, and the arithmetic that needs care in Triton's interpreter."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    load: str = "pointer"
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
+    return flat if flat.stride(1) == 1 else flat.contiguous()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
@@ -59,3 +75,13 @@ def halves(tile: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def pointer_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
     """A 16-byte aligned address as a pointer of the type of ``like``."""
     return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)
+
+
+@triton.jit
+def tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # it has neither libdevice nor PTX
+        return (1 - 2 / (tl.exp(2 * tl.minimum(x, 20.0).to(tl.float64)) + 1)).to(tl.float32)
+    elif dtype == tl.float32:
+        return libdevice.tanh(x)
+    else:  # one instruction, good to 2^-11: as fine as float16
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

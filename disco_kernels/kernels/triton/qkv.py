@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,18 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..cards import Card, card_of, is_aligned
 from ..qkv import NONE, Epilogue, FlatEpilogue, OptionalTriple, Outputs, Triple
-from .common import launch, placeholder
+from .common import Tile, as_rows, launch, placeholder
 from .qkv_kernels import project_kernel
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    load: str = "pointer"
-
 
 # Each list gives the most tokens that a tile serves. Up to 64 tokens the op streams weights, so tiles are narrow
 # (to occupy every processor) and deep (to keep many bytes in flight).
@@ -62,7 +52,7 @@ def qkv_steer(
     x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, out: Outputs, tile: Tile | None = None
 ) -> None:
     card = card_of(x.device)
-    flat, *sources = (_as_rows(tensor) for tensor in (x, *weights))
+    flat, *sources = (as_rows(tensor) for tensor in (x, *weights))
     tile = tile or choose_tile(card, flat, (sources[0], sources[1], sources[2]), epilogue.head_dim)
     operands: list[Any] = [flat, *sources]
     strides = [operand.stride(0) for operand in operands]
@@ -74,14 +64,9 @@ def qkv_steer(
 
 def steer_and_rotate(projected: Triple, epilogue: Epilogue, out: Outputs) -> None:
     """The epilogue alone. ``out`` may be ``projected`` itself."""
-    sources = [_as_rows(tensor) for tensor in projected]
+    sources = [as_rows(tensor) for tensor in projected]
     operands = [None, *sources, 0, *(source.stride(0) for source in sources)]
     _launch(EPILOGUE, card_of(out.q.device), operands, 0, NONE, epilogue, out)
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    flat = tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
-    return flat if flat.stride(1) == 1 else flat.contiguous()
 
 
 def _launch(

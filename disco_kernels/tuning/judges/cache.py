@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from ...steering.file import write_atomically
+from ...files import write_atomically
 
 
 def default_folder() -> Path:

@@ -10,8 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ...data.prompts import Prompter
-from ...models.patching import borrowed, in_eval_mode
-from ...models.steer import entered
+from ...models.patching import in_eval_mode
+from ...models.steer import unsteered
 from ...runtime.generation import generate
 from ..bench import continuations
 from .judge import check_at_least, check_prompts
@@ -95,11 +95,10 @@ def _unsteered(model: Any) -> Iterator[Callable[..., Any]]:
     """The model's fastest ``generate``, with any steering set aside."""
     with contextlib.ExitStack() as stack:
         try:
-            state = stack.enter_context(borrowed(model))
+            stack.enter_context(unsteered(model))
         except ValueError:  # a model that cannot be patched cannot be steered either
             run = model.generate
         else:
-            stack.enter_context(entered(state, None))
             run = functools.partial(generate, model, progress=False)
         yield run
 

@@ -1,15 +1,13 @@
 """Puts the plots, the table and the answers into one page."""
 
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
-
-import jinja2
 
 from ..steering import Steering
 from . import words
 from .accuracy import accuracy_panels
 from .drawing import house_style
+from .pages import render
 from .scatter import scatter_panel
 from .sweeps import sweep_panels
 
@@ -51,7 +49,8 @@ def render_report(
             "accuracy": accuracy_panels(steering),
             "scatter": [scatter_panel(entry) for entry in scatter],
         }
-    return _template().render(
+    return render(
+        "report.html",
         title=title,
         model=steering.model_name,
         search=search,
@@ -62,11 +61,6 @@ def render_report(
         answers=_answers_by_prompt(evaluation),
         **plots,
     )
-
-
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    return environment.from_string((files(__package__) / "report.html").read_text("utf-8"), globals={"words": words})
 
 
 def _table_rows(results: Sequence[Mapping[str, Any]], limit: float | None) -> list[dict[str, Any]]:

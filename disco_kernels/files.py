@@ -1,0 +1,124 @@
+"""Writing a file whole or not at all, and the safetensors container that steerings and lenses are stored in."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def partial_beside(path: Path) -> Path:
+    """A free name in the same folder, from which a rename is atomic."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
+    return path.with_name(f".{uuid.uuid4().hex}.partial")
+
+
+def flush(path: Path) -> None:
+    with path.open("r+b") as stream:
+        os.fsync(stream.fileno())
+
+
+@contextlib.contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """Reports a failed write, such as to a full disk, under the name that the user knows."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes the place of ``path`` once it is whole."""
+    target = path.resolve()
+    partial = partial_beside(target)
+    try:
+        with naming_failures(path):
+            partial.touch()
+            mode = (target if target.is_file() else partial).stat().st_mode
+            yield partial
+            flush(partial)
+            partial.chmod(mode)  # safetensors makes its files private, and a private file must stay so
+            partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    """A kind of safetensors file, described in its metadata. See docs/format.md."""
+
+    noun: str
+    version: int
+    fields: tuple[str, ...]  # stored as JSON
+    constants: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return f"disco_kernels.{self.noun}"
+
+    def check_replaceable(self, path: Path) -> None:
+        """Only an earlier file of this kind, or an empty one, is replaced unasked."""
+        if path.is_file() and path.stat().st_size:
+            try:
+                with self._opened(path):
+                    pass
+            except ValueError as error:
+                raise FileExistsError(f"{error}. It was kept; pass overwrite=True to replace it") from error
+
+    def write(self, path: Path, tensors: Mapping[str, "Tensor"], fields: Mapping[str, Any], *, overwrite: bool) -> None:
+        from safetensors.torch import save_file
+
+        if not overwrite:
+            self.check_replaceable(path)
+        metadata = {"kind": self.kind, "format_version": str(self.version), **self.constants}
+        metadata |= {name: json.dumps(fields[name]) for name in self.fields}
+        copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+        with replacing(path) as partial:
+            save_file(copies, partial, metadata)
+
+    def read(self, path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+        with self._opened(path) as (opened, fields):
+            return {name: opened.get_tensor(name).clone() for name in opened.keys()}, fields  # noqa: SIM118 (no mapping)
+
+    @contextlib.contextmanager
+    def _opened(self, path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no {self.noun} file at {path}")
+        try:
+            with safe_open(path, "pt") as opened:
+                metadata = opened.metadata() or {}
+                self._check_header(path, metadata)
+                yield opened, {name: json.loads(metadata[name]) for name in self.fields}
+        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+            raise ValueError(f"{path} is not a {self.noun} file, or is cut short or damaged: {error}") from error
+
+    def _check_header(self, path: Path, metadata: Mapping[str, str]) -> None:
+        if metadata.get("kind") != self.kind:
+            raise ValueError(f"{path} is a safetensors file, but not a {self.noun} file")
+        if metadata["format_version"] != str(self.version):
+            raise ValueError(
+                f"{path} has format version {metadata['format_version']} and this release reads version "
+                f"{self.version}: upgrade disco_kernels"
+            )
+        for name, value in self.constants.items():
+            if metadata[name] != value:
+                raise ValueError(f"{path} has the {name.replace('_', ' ')} {metadata[name]!r}, not {value!r}")

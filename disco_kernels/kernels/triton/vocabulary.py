@@ -1,0 +1,65 @@
+"""Launchers and tile sizes for the vocabulary kernels."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..cards import Card, card_of, is_aligned
+from ..reference.vocabulary import GAIN, back_project
+from ..vocabulary import Head, Parts, Summary
+from .common import Tile, as_rows, launch
+from .vocabulary_kernels import gradient_kernel, summary_kernel
+
+MOST_TOP = 32  # each row's list lives in registers
+_GROUP = 8  # tiles of rows that run together: 7 MB of Gemma 2 9B's states
+_STRETCHES = 32  # longer ones admit fewer candidates to the lists, and shorter ones leave less of a last wave idle
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+def choose_tile(card: Card, x: Tensor, weight: Tensor) -> Tile:
+    if x.dtype == torch.float32:
+        return Tile(64, 64, 32, 8, 3)
+    if len(x) <= 16:  # streams the weights
+        return Tile(16, 128, 64, 4, 4)
+    # The reductions need the accumulator several times over, so it is half as large as a plain product's.
+    if card.has_tma and is_aligned(x) and is_aligned(weight):
+        return Tile(128, 128, 64, 8, 5, "tma")
+    return Tile(128, 128, 64 if card.is_roomy else 32, 8, 4)
+
+
+def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Tile | None = None) -> Summary:
+    card, x, weight = card_of(x.device), as_rows(x), as_rows(head.weight)
+    tile = tile or choose_tile(card, x, weight)
+    (rows, hidden), vocabulary = x.shape, len(weight)
+    row_tiles, column_tiles = triton.cdiv(rows, tile.rows), triton.cdiv(vocabulary, tile.columns)
+    span = triton.cdiv(column_tiles, max(_STRETCHES, 4 * card.processors // row_tiles)) * tile.columns
+    stretches = triton.cdiv(vocabulary, span)
+    sums = x.new_empty(rows, stretches, 4, dtype=torch.float32)
+    top_logits, top_tokens = (x.new_empty(rows, stretches * top_k, dtype=t) for t in (torch.float32, torch.int32))
+    operands: list[Any] = [x, weight]
+    if tile.load == "tma":
+        operands = [TensorDescriptor.from_tensor(t, [n, tile.depth]) for t, n in zip(operands, tile[:2], strict=True)]
+    launch(
+        summary_kernel, (row_tiles * stretches,), x.device, *operands, x.stride(0), weight.stride(0),
+        head.scale, None if target is None else target.contiguous(), sums, top_logits, top_tokens,
+        rows, 1 if target is None else len(target), span, stretches, top_k,
+        1 / (head.softcap or 1.0), float(head.power) * (head.softcap or 1.0),
+        VOCABULARY=vocabulary, HIDDEN=hidden, DTYPE=_DTYPES[x.dtype], CAPPED=bool(head.softcap),
+        TOP=0 if not top_k else 8 if top_k <= 8 else MOST_TOP, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+        GROUP=_GROUP, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return Parts._make((*sums.unbind(2), top_logits, top_tokens)).merged(top_k)
+
+
+def cross_entropy_and_gradient(x: Tensor, weight: Tensor, softcap: float, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Both products go to cuBLAS. Fusing them would save one buffer and cost a third product."""
+    products, losses = x @ weight.T, x.new_empty(len(x), dtype=torch.float32)
+    launch(
+        gradient_kernel, (len(x),), x.device, products, target.contiguous(), losses, float(softcap),
+        GAIN if x.dtype.itemsize == 2 else 1.0, VOCABULARY=len(weight), CAPPED=bool(softcap), BLOCK=8192, num_warps=16,
+    )  # fmt: skip
+    return losses, back_project(products, weight)

@@ -1,0 +1,95 @@
+"""What single heads' steering vectors do: the tokens that a value writes, and where a query turns attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models import insides
+from ..models.families import find_decoder, geometry_of
+from ..models.patching import home_of
+from ..models.unembedding import Unembedding
+from ..ops import vocabulary
+from ..steering import Steering
+from ..steering.table import Offsets
+from .inputs import checked_count, checked_tokens
+
+
+@dataclass(frozen=True, eq=False)
+class ValueTokens:
+    """For each head of the space, masked or not. A vector of zeros has logits of 0.
+
+    Attributes:
+        promoted, suppressed: Token ids ``[layers, heads, top_k]``, the strongest first.
+        promoted_logits, suppressed_logits: Their logits if the head's write were the whole stream, with no softcap.
+        lengths: ``[layers, heads]``: the length of the write at strength 1, before any post-attention norm.
+    """
+
+    promoted: Tensor
+    promoted_logits: Tensor
+    suppressed: Tensor
+    suppressed_logits: Tensor
+    lengths: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionShift:
+    """One token's attention weights ``[layers, heads, tokens]``, without and with each layer's own query offsets."""
+
+    before: Tensor
+    after: Tensor
+
+    @property
+    def moved(self) -> Tensor:
+        """``[layers, heads]``: the share of each head's attention that went elsewhere."""
+        return (self.after - self.before).abs().sum(-1) / 2
+
+
+def _vectors(model: Any, steering: Steering, space: str) -> Tensor:
+    if not isinstance(steering, Steering):
+        raise TypeError(f"expected a Steering, not {type(steering).__name__}")
+    steering.validate(geometry_of(find_decoder(model)[0]))
+    return steering.only(space).vectors[space].detach()
+
+
+@torch.no_grad()
+def value_tokens(model: Any, steering: Steering, *, top_k: int = 10, space: str = "v") -> ValueTokens:
+    """The tokens that each head's vector writes directly, through the output projection and the unembedding.
+
+    A "v" vector is written by every query head of its group. ``space`` may also be "head_out".
+    """
+    if space not in ("v", "head_out"):
+        raise ValueError(f"only 'v' and 'head_out' vectors are written through the output projection, not {space!r}")
+    vectors, unembedding = _vectors(model, steering, space), Unembedding(model)
+    top_k = checked_count("top_k", top_k, 1, len(unembedding.head.weight))
+    directions, lengths = insides.head_writes(model, vectors)
+    x = unembedding.normed(directions.flatten(0, 1).to(unembedding.device, unembedding.dtype))
+    top = vocabulary.summarise(torch.cat([x, -x]), unembedding.head._replace(softcap=0.0), top_k, entropy=False)
+    tokens, logits = (each.view(2, *lengths.shape, top_k).cpu() for each in (top.top_tokens, top.top_logits))
+    return ValueTokens(tokens[0], logits[0], tokens[1], -logits[1], lengths)
+
+
+def attention_shift(
+    model: Any, input_ids: Any, steering: Steering, *, q: float | None = None, position: int = -1
+) -> AttentionShift:
+    """How query steering re-weights one token's attention over a prompt (equation 6 of the DISCO paper).
+
+    Each layer is steered alone, on the unsteered model's queries and keys, with RoPE, window and softcap as the model
+    has them.
+
+    Args:
+        input_ids: One prompt, with no padding.
+        q: The strength; by default the one that the steering stores.
+        position: The token whose attention is shown. The result covers the tokens up to it.
+    """
+    _vectors(model, steering, "q")
+    decoder, _ = find_decoder(model)
+    ids, _ = checked_tokens(decoder.config, input_ids)
+    if len(ids) != 1:
+        raise ValueError(f"attention_shift takes one prompt, not {len(ids)}")
+    position = checked_count("position", position, -ids.shape[1], ids.shape[1] - 1) % ids.shape[1]
+    if (q := steering.strengths.get("q") if q is None else q) is None:
+        raise ValueError("the steering stores no 'q' strength: pass one, such as q=3.0")
+    offsets = Offsets([steering], {"q": float(q)}, geometry_of(decoder)).fold("q", home_of(decoder)[0])[:, 0]
+    return AttentionShift(*insides.last_attention(model, ids[0, : position + 1], offsets.detach()))

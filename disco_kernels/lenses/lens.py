@@ -1,0 +1,165 @@
+"""What every lens does, and the Logit Lens, which does nothing more."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.reference import vocabulary as reference
+from ..kernels.vocabulary import Head
+from ..models import insides
+from ..models.block import Start
+from ..models.families import find_decoder, geometry_of
+from ..models.patching import home_of
+from ..models.steer import steer, unsteered
+from ..models.unembedding import Unembedding
+from ..ops import vocabulary
+from ..ops.backends import check_name, require
+from ..runtime.memory import free_bytes
+from ..steering import Steering
+from ..steering.table import Strength
+from .inputs import checked_count, checked_tokens
+from .readings import Comparison, Reading
+
+_TARGET_LOGITS = 2**25  # of the final distribution, held at once
+_MOST_TOP = 1024
+
+
+class Lens:
+    """Reads a model's residual stream through its own final norm, unembedding and final softcap.
+
+    It follows the model as it is at each call, with any ``steer`` block around it.
+
+    Args:
+        model: A causal language model of a supported family.
+        at: "residual" reads each layer's output, and "post_attn" the stream between its attention and its MLP.
+        backend: "auto", "triton" or "torch".
+    """
+
+    name = "lens"
+
+    def __init__(self, model: Any, *, at: str = "residual", backend: str = "auto") -> None:
+        decoder, _ = find_decoder(model)
+        if at not in insides.PLACES:
+            raise ValueError(f"a lens reads at {' or '.join(map(repr, insides.PLACES))}, not {at!r}")
+        check_name(backend, vocabulary.BACKENDS)
+        require(backend, *home_of(decoder))
+        Unembedding.module_of(model)
+        self.model, self.at, self.backend = model, at, backend
+        self.config, self.geometry = decoder.config, geometry_of(decoder)
+
+    def translate(self, stream: Tensor, entry: int) -> Tensor:
+        """What the lens makes of an entry's stream before the final norm."""
+        return stream
+
+    def head(self, own: Head) -> Head:
+        """What the lens puts in place of the model's own unembedding."""
+        return own
+
+    def unembed(self, stream: Tensor, entry: int = -1) -> Tensor:
+        """The float32 logits ``[..., vocabulary]`` of states ``[..., hidden]`` that no final norm has touched."""
+        if stream.shape[-1:] != (self.geometry.hidden,):
+            raise ValueError(
+                f"the states have the shape {list(stream.shape)}, but the model is {self.geometry.hidden} wide"
+            )
+        entries = self.geometry.layers + 1
+        entry = checked_count("entry", entry, -entries, entries - 1) % entries
+        unembedding = Unembedding(self.model)
+        x = unembedding.normed(self.translate(stream.to(unembedding.device).reshape(-1, stream.shape[-1]), entry))
+        return reference.logits(x, self.head(unembedding.head)).view(*stream.shape[:-1], -1)
+
+    @torch.no_grad()
+    def logits(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+        """float32 ``[layers + 1, batch, tokens, vocabulary]``; entry 0 reads the embeddings."""
+        ids, mask = checked_tokens(self.config, input_ids, attention_mask)
+        unembedding = Unembedding(self.model)
+        size = 4 * (self.geometry.layers + 1) * ids.numel() * len(unembedding.head.weight)
+        if size > (free := free_bytes(unembedding.device)):
+            raise MemoryError(f"these logits need {size / 1e9:,.1f} GB and {free / 1e9:,.1f} GB is free; use read")
+        streams, _ = insides.streams(self.model, self.at, unembedding.device, ids, mask)
+        head = self.head(unembedding.head)
+        out = streams.new_empty(*streams.shape[:3], len(head.weight), dtype=torch.float32)
+        for entry, stream in enumerate(streams.flatten(1, 2)):
+            out[entry].flatten(0, 1).copy_(reference.logits(unembedding.normed(self.translate(stream, entry)), head))
+        return out
+
+    @torch.no_grad()
+    def read(self, input_ids: Any, attention_mask: Any = None, *, top_k: int = 5) -> Reading:
+        """Each entry's top tokens, entropy and KL to the final distribution, without ever holding ``logits``."""
+        return Run(self, Unembedding(self.model), input_ids, attention_mask, top_k).reading()
+
+    @torch.no_grad()
+    def compare(
+        self,
+        input_ids: Any,
+        steering: Steering | Sequence[Steering | None],
+        attention_mask: Any = None,
+        *,
+        top_k: int = 5,
+        start: Start = 0,
+        **strengths: Strength,
+    ) -> Comparison:
+        """Reads the same tokens unsteered and steered. ``start`` and the strengths are as for ``steer``."""
+        unembedding = Unembedding(self.model)
+        with steer(self.model, steering, start=start, **strengths):
+            steered = Run(self, unembedding, input_ids, attention_mask, top_k)
+            with unsteered(self.model):
+                plain = Run(self, unembedding, input_ids, attention_mask, top_k)
+        divergence = [
+            torch.cat([kl for *_, kl in plain.against(own[None], target, plain.head, 0)], 1)
+            for own, target in zip(plain.states, steered.states, strict=True)
+        ]
+        return Comparison(plain.reading(), steered.reading(), plain.placed(torch.cat(divergence)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(at={self.at!r}, layers={self.geometry.layers})"
+
+
+class LogitLens(Lens):
+    """Unembeds each layer's stream as if it were the last."""
+
+    name = "Logit Lens"
+
+
+class Run:
+    """One forward pass as a lens sees it: the real tokens' states, translated and normed."""
+
+    def __init__(self, lens: Lens, unembedding: Unembedding, input_ids: Any, attention_mask: Any, top_k: int) -> None:
+        self._ids, mask = checked_tokens(lens.config, input_ids, attention_mask)
+        self._top_k = checked_count("top_k", top_k, 0, min(_MOST_TOP, len(unembedding.head.weight)))
+        self._mask = torch.ones(self._ids.shape, dtype=torch.bool) if mask is None else mask.bool().cpu()
+        self._backend, self._own_head, self.head = lens.backend, unembedding.head, lens.head(unembedding.head)
+        streams, last = insides.streams(lens.model, lens.at, unembedding.device, self._ids, mask)
+        real = slice(None) if self._mask.all() else self._mask.flatten().nonzero()[:, 0].to(unembedding.device)
+        self._final = unembedding.normed(last.flatten(0, 1)[real])
+        # Written over the streams, which are the largest thing here.
+        self.states = streams.flatten(1, 2)[:, : len(self._final)].to(unembedding.dtype)
+        for entry, stream in enumerate(streams.flatten(1, 2)):
+            self.states[entry] = unembedding.normed(lens.translate(stream[real], entry))
+
+    def against(self, states: Tensor, targets: Tensor, target_head: Head, top_k: int) -> Sequence[tuple[Tensor, ...]]:
+        """For some tokens at a time, a ``Reading``'s five measures of ``states [entries, tokens, hidden]``."""
+        size, pieces = vocabulary.rows_at_once(self.head, _TARGET_LOGITS), []
+        for some, target in zip(states.split(size, 1), targets.split(size), strict=True):
+            target, target_entropy = vocabulary.distribution(target, target_head)
+            summary = vocabulary.summarise(some.flatten(0, 1), self.head, top_k, target, self._backend)
+            logits, tokens, log_sum_exp, entropy, cross = (each.unflatten(0, some.shape[:2]) for each in summary)
+            probabilities = (logits - log_sum_exp[..., None]).exp()
+            pieces.append((tokens, probabilities, log_sum_exp, entropy, (cross - target_entropy).clamp(min=0)))
+        return pieces
+
+    def placed(self, values: Tensor) -> Tensor:
+        """``[entries, real tokens, ...]`` as ``[entries, batch, tokens, ...]``."""
+        values = values.cpu()
+        if not values.isfinite().all():
+            entry = int((~values.isfinite()).nonzero()[0, 0])
+            raise ValueError(f"the lens's entry {entry} is not finite: the stream has overflowed {self.states.dtype}")
+        out = values.new_zeros(len(values), *self._mask.shape, *values.shape[2:])
+        out[:, self._mask] = values
+        return out
+
+    def reading(self) -> Reading:
+        pieces = self.against(self.states, self._final, self._own_head, self._top_k)
+        measures = (self.placed(torch.cat(each, 1)) for each in zip(*pieces, strict=True))
+        return Reading(self._ids.cpu(), self._mask, *measures)

@@ -1,0 +1,171 @@
+"""Trains a Tuned Lens's translators on KL to the model's final distribution, and resumes after a kill."""
+
+import hashlib
+import math
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..data.texts import Texts, token_windows
+from ..files import partial_beside
+from ..models import insides
+from ..models.unembedding import Unembedding
+from ..ops import vocabulary
+from . import file
+from .inputs import checked_count, checked_tokens
+from .lens import Lens
+from .translators import Translators, translated
+
+_TARGET_LOGITS = 2**27  # of the final distribution, held at once
+_TOKENS_A_PASS = 1024
+_SECONDS_BETWEEN_CHECKPOINTS = 30
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+# Adam moves each entry by about its rate, so a weight's rate falls with the width and a bias's follows its stream.
+_WEIGHT_RATE, _BIAS_RATE = 1.0, 0.005
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int
+    batch_tokens: int
+    window: int
+    learning_rate: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        for name, least in ("steps", 1), ("batch_tokens", 2), ("window", 2):
+            checked_count(name, getattr(self, name), least)
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"learning_rate must be positive and finite, not {self.learning_rate}")
+
+    def rate(self, step: int) -> float:
+        """Rises over the first twentieth, and falls to nothing."""
+        return self.learning_rate * min(1.0, (step + 1) / (1 + self.steps / 20)) * (1 - step / self.steps)
+
+
+class Trainer:
+    """Trains a copy of the translators. Each layer's is a parameter of its own, so its gradient is that small."""
+
+    def __init__(self, lens: Lens, start: Translators) -> None:
+        self._lens, self._unembedding = lens, Unembedding(lens.model)
+        self.translators = start.to(self._unembedding.device, copy=True)
+        self._weights, self._biases = ([each.detach().requires_grad_() for each in part] for part in self.translators)
+        groups = [{"params": [each]} for each in self._weights + self._biases]
+        self._optimiser = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-12, fused=True)
+        self.scales: list[float] = []  # each stream's typical size
+        self.losses: list[float] = []  # the mean KL before each step
+
+    def add_gradients(self, windows: Tensor) -> Tensor:
+        """Of the KL summed over tokens and layers. Returns the mean KL."""
+        lens, unembedding, head = self._lens, self._unembedding, self._unembedding.head
+        total, size = torch.zeros((), device=unembedding.device), vocabulary.rows_at_once(head, _TARGET_LOGITS)
+        for batch in windows.split(max(1, _TOKENS_A_PASS // windows.shape[1])):
+            streams, last = insides.streams(lens.model, lens.at, unembedding.device, batch)
+            self.scales = self.scales or [float(s.float().square().mean(-1).sqrt().median()) for s in streams]
+            for some, final in zip(streams.flatten(1, 2).split(size, 1), last.flatten(0, 1).split(size), strict=True):
+                with torch.no_grad():
+                    target = vocabulary.distribution(unembedding.normed(final), head)
+                for stream, weight, bias in zip(some, self._weights, self._biases, strict=False):
+                    x = unembedding.normed(translated(stream, weight, bias))
+                    loss = vocabulary.kl_loss(x, head, *target, lens.backend).sum()
+                    loss.backward(inputs=[weight, bias])  # and not the final norm's weight
+                    total += loss.detach()
+                del target  # before the next one is made
+            del streams, last, some, final, stream
+        return total / (windows.numel() * len(self._weights))
+
+    def update(self, loss: float, rate: float) -> None:
+        count = len(self._weights)
+        rates = [_WEIGHT_RATE / self._lens.geometry.hidden] * count + [_BIAS_RATE * s for s in self.scales[:count]]
+        for group, own in zip(self._optimiser.param_groups, rates, strict=True):
+            group["lr"] = own * rate
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        self.losses.append(loss)
+
+    def tensors(self) -> dict[str, Tensor]:
+        state = self._optimiser.state_dict()["state"]
+        return self.translators._asdict() | {f"{name}.{i}": state[i][name] for i in state for name in _MOMENTS}
+
+    def restore(self, tensors: dict[str, Tensor], scales: list[float], losses: list[float]) -> None:
+        self.scales, self.losses = scales, losses
+        for name, own in self.translators._asdict().items():
+            own.copy_(tensors[name])
+        state = {
+            i: {"step": torch.tensor(float(len(losses)))} | {name: tensors[f"{name}.{i}"] for name in _MOMENTS}
+            for i in range(2 * len(self._weights))
+        }
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
+
+
+class _Checkpoint:
+    def __init__(self, path: Path, lens: Lens, trainer: Trainer, about: dict[str, Any]) -> None:
+        self._path, self._lens, self._trainer, self._about = path, lens, trainer, about
+        self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+        partial_beside(path)  # a missing folder should not come to light after the work
+        if path.exists():
+            tensors, fields = file.read(path, lens.model)
+            found = fields["provenance"]
+            if "scales" not in found:
+                raise ValueError(f"{path} is a finished lens, not a checkpoint; name another file")
+            if differing := [name for name, value in about.items() if found.get(name) != value]:
+                raise ValueError(
+                    f"{path} is from a training with other {', '.join(differing)}; delete it to start anew"
+                )
+            trainer.restore(tensors, found["scales"], found["losses"])
+
+    def save(self, only_if_due: bool = False) -> None:
+        began, trainer = time.monotonic(), self._trainer
+        if trainer.losses and (began >= self._due or not only_if_due):
+            provenance = self._about | {"scales": trainer.scales, "losses": trainer.losses}
+            file.write(self._path, self._lens, trainer.tensors(), provenance, overwrite=False)
+            # A large model's checkpoints take at most a twentieth of the time.
+            self._due = time.monotonic() + max(_SECONDS_BETWEEN_CHECKPOINTS, 20 * (time.monotonic() - began))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def train(
+    lens: Lens, start: Translators, tokenizer: Any, texts: Texts, plan: Plan, path: Path | None, progress: bool | None
+) -> tuple[Translators, dict[str, Any]]:
+    """The trained translators, and how they were made."""
+    length = min(plan.window, plan.batch_tokens)
+    rows = plan.batch_tokens // length
+    found = token_windows(tokenizer, texts, length, plan.steps * rows * length, plan.seed)
+    if found.shape[1] < length:
+        raise ValueError(
+            f"the texts have only {found.size} tokens, fewer than one window of {length}. "
+            "A string is read as text: pass a file as a pathlib.Path"
+        )
+    windows, _ = checked_tokens(lens.config, found)
+    about = asdict(plan) | {"at": lens.at, "texts": _digest(windows), "start": _digest(start.bias)}
+    trainer = Trainer(lens, start)
+    checkpoint = None if path is None else _Checkpoint(path, lens, trainer, about)
+    hidden, done = None if progress is None else not progress, len(trainer.losses)
+    with tqdm(total=plan.steps, initial=done, desc="Training", unit="step", leave=False, disable=hidden) as bar:
+        for step in range(done, plan.steps):
+            try:
+                loss = float(
+                    trainer.add_gradients(windows[torch.arange(step * rows, (step + 1) * rows) % len(windows)])
+                )
+            except KeyboardInterrupt:  # nothing has changed since the last whole step
+                if checkpoint:
+                    checkpoint.save()
+                raise
+            if not math.isfinite(loss):
+                raise ValueError(f"the KL is not finite at step {step}: lower learning_rate, or use a wider dtype")
+            trainer.update(loss, plan.rate(step))
+            if checkpoint:
+                checkpoint.save(only_if_due=step + 1 < plan.steps)
+            bar.set_postfix(kl=f"{loss:.3f}", refresh=False)
+            bar.update()
+    return trainer.translators, about | {"losses": trainer.losses}
+
+
+def _digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.cpu().numpy().tobytes()).hexdigest()[:16]

@@ -1,0 +1,90 @@
+"""What a distribution over a vocabulary is like, and a loss on it, without holding its logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.reference import vocabulary as reference
+from ..kernels.vocabulary import Head, Summary
+from .backends import BackendUnavailable, obstacle, require
+
+BACKENDS = ("auto", "triton", "torch")
+
+
+def _uses_triton(backend: str, x: Tensor) -> bool:
+    if backend != "auto":
+        require(backend, x.device, x.dtype)
+        return backend == "triton"
+    return x.is_cuda and not obstacle("triton", x.device, x.dtype)
+
+
+@torch.no_grad()
+def summarise(
+    x: Tensor, head: Head, top_k: int = 0, target: Tensor | None = None, backend: str = "auto", entropy: bool = True
+) -> Summary:
+    """For ``x [rows, hidden]``. Row ``r`` is compared with the float32 probabilities ``target[r % len(target)]``."""
+    # cuBLAS is far ahead in float32, where the kernel cannot use the matrix units.
+    if _uses_triton(backend, x) and (backend == "triton" or x.dtype != torch.float32):
+        from ..kernels.triton import vocabulary as triton
+
+        if top_k <= triton.MOST_TOP:
+            return triton.summarise(x, head, top_k, target)
+        if backend == "triton":
+            raise BackendUnavailable(f"the 'triton' backend keeps at most {triton.MOST_TOP} top tokens, not {top_k}")
+    return reference.summarise(x, head, top_k, target, entropy)
+
+
+@torch.no_grad()
+def distribution(x: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    """The probabilities ``[rows, vocabulary]``, for use as a target, and each row's entropy."""
+    z = reference.logits(x, head)
+    entropies = []
+    for rows in z.split(max(1, 2**22 // z.shape[1])):  # in place and in pieces, so that there is no second copy
+        log_probabilities = rows.log_softmax(-1)
+        entropies.append(-log_probabilities.mul_(torch.exp(log_probabilities, out=rows)).sum(1))
+    return z, torch.cat(entropies)
+
+
+@torch.no_grad()
+def log_probabilities(x: Tensor, head: Head, rows: Tensor, tokens: Tensor, backend: str = "auto") -> Tensor:
+    """Of each of ``tokens``, after the state in its entry of ``rows``."""
+    products = [
+        (x[some].float() * head.weight[their]).sum(1)
+        for some, their in zip(rows.split(2048), tokens.split(2048), strict=True)
+    ]
+    log_sum_exp = summarise(x, head, backend=backend, entropy=False).log_sum_exp
+    return (reference.finish(torch.cat(products), head, tokens) - log_sum_exp[rows]).clamp_(max=0)
+
+
+def rows_at_once(head: Head, budget: int) -> int:
+    """How many rows have ``budget`` logits between them, as a whole number of tiles if that is more than one."""
+    rows = max(1, budget // len(head.weight))
+    return rows // 128 * 128 or rows
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient is as small as the input, so it is worked out at once and the logits are dropped."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, head: Head, target: Tensor, backend: str) -> Tensor:
+        run = reference.cross_entropy_and_gradient
+        if _uses_triton(backend, x):
+            from ..kernels.triton.vocabulary import cross_entropy_and_gradient as run
+        size = rows_at_once(head, 2**27)
+        pieces = [run(a, head.weight, head.softcap, b) for a, b in zip(x.split(size), target.split(size), strict=True)]
+        losses, gradient = map(torch.cat, zip(*pieces, strict=True))
+        context.save_for_backward(gradient)
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return context.saved_tensors[0] * upstream[:, None], None, None, None
+
+
+def kl_loss(x: Tensor, head: Head, target: Tensor, target_entropy: Tensor, backend: str = "auto") -> Tensor:
+    """Each row's KL divergence of ``target`` from an unscaled head's distribution, with a gradient for ``x``."""
+    assert head.scale is None and head.power == 1
+    losses: Tensor = _CrossEntropy.apply(x, head, target, backend)
+    return losses - target_entropy
