@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # The oldest supported releases, laid over the environment.
 OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-oldest lint bench sanitize
+.PHONY: demo test test-oldest test-install lint bench sanitize
 
 demo: $(VENV)/.core
 	$(BIN)/disco-kernels demo
@@ -16,7 +16,10 @@ test: $(VENV)/.dev
 # The newer releases underneath still advertise their pytest plugins, which must not load.
 test-oldest: $(VENV)/.dev $(OLDEST)/.done
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 \
-		tests/kernels tests/ops tests/models tests/runtime $(ARGS)
+		tests/kernels tests/ops tests/models tests/runtime tests/lenses tests/distributed $(ARGS)
+
+test-install: $(VENV)/.dev
+	$(BIN)/pytest -m install $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Loaded on first use: Transformers takes seconds to import, and the ops and `--help` do not need it.
 _EXPORTS = {
     "steering": ["SPACES", "Geometry", "Steering"],
-    "models": ["Live", "patch", "steer", "unpatch"],
+    "models": ["Live", "export", "patch", "steer", "unpatch"],
     "runtime": ["answer_log_probabilities", "generate", "last_token_activations"],
     "data": ["Pair", "Pairs", "load_pairs", "load_texts"],
     "lenses": [

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 if TYPE_CHECKING:
@@ -55,6 +57,31 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes ``path`` once it is whole. It clears what a killed writer left."""
+    target = path.resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileExistsError(f"{path} exists and is not an empty folder; it was kept")
+    workplace = partial_beside(target).with_name(f".{target.name}.partial")
+    workplace.mkdir(exist_ok=True)
+    try:
+        lock = FileLock(workplace / "lock").acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"another process is writing {path}") from None
+    try:
+        with lock, naming_failures(path):
+            shutil.rmtree(partial := workplace / "folder", ignore_errors=True)
+            partial.mkdir()
+            yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                flush(file)
+                file.chmod(partial.stat().st_mode & 0o666)  # a server may run as another user
+            partial.replace(target)
+    finally:
+        shutil.rmtree(workplace, ignore_errors=True)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

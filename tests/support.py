@@ -7,13 +7,14 @@ import string
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import disco_kernels as dk
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FAMILIES = ["llama", "gemma2"]
+ALL_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"]
 VOCABULARY = 97
 WINDOW = 4
 
@@ -44,7 +45,13 @@ def tiny_model(family="llama", attention="eager", **changes):
         "bos_token_id": 1,
         "eos_token_id": None,
     }
-    if family == "gemma2":
+    if family not in ("llama", "gemma2"):
+        sizes["sliding_window"] = WINDOW
+    if family.startswith("qwen"):
+        sizes |= {"use_sliding_window": True, "max_window_layers": 1}
+    if family == "gemma3_text":
+        sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    if family.startswith("gemma"):
         sizes |= {
             "sliding_window": WINDOW,
             "query_pre_attn_scalar": 20,
@@ -52,7 +59,7 @@ def tiny_model(family="llama", attention="eager", **changes):
             "final_logit_softcapping": 8.0,
             "tie_word_embeddings": False,
         }
-    config = {"llama": LlamaConfig, "gemma2": Gemma2Config}[family](**sizes | changes)
+    config = AutoConfig.for_model(family, **sizes | changes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)

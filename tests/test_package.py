@@ -4,6 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 WITHOUT_KERNEL_LIBRARIES = """
@@ -33,4 +35,49 @@ def test_a_wheel_built_from_the_sdist_holds_the_cuda_sources(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, tmp_path / "tree"], check=True)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     expected = {f"disco_kernels/csrc/{source.name}" for source in (ROOT / "csrc").iterdir()}
-    assert expected | {"disco_kernels/cli/optimism.json"} <= set(zipfile.ZipFile(wheel).namelist())
+    files = (
+        path for path in (ROOT / "disco_kernels").rglob("*.*") if path.suffix in (".json", ".html", ".typed", ".py")
+    )
+    names = zipfile.ZipFile(wheel).namelist()
+    assert expected | {path.relative_to(ROOT).as_posix() for path in files} <= set(names)
+    assert any(name.endswith("licenses/LICENSE") for name in names)
+
+
+COMPILES_THE_CUDA_SOURCE = """
+import disco_kernels, sys
+from disco_kernels.kernels.cuda import nvrtc
+assert disco_kernels.__file__.startswith(sys.prefix) and str(nvrtc.SOURCES).startswith(sys.prefix)
+import torch
+from disco_kernels.kernels.cuda import linear, qkv
+from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
+nvrtc.launch = lambda name, macros, *_: print(name, nvrtc.compile_source(name, tuple(macros.items()), 90).code[1:4])
+x, weight = torch.ones(1, 1, 64), torch.ones(64, 64)
+qkv.qkv_steer(x, (weight,) * 3, NONE, Epilogue(32), Outputs.empty(x, [64] * 3, 32))
+linear.linear(x, weight, None)
+"""
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_a_clean_install_runs_the_demo_and_compiles_the_cuda_source(tmp_path, form):
+    """Of the last commit, with only the core dependencies, and away from the checkout."""
+    clone, programs = tmp_path / "clone", tmp_path / "environment" / "bin"
+
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    run("git", "clone", "--quiet", ROOT, clone)
+    run(sys.executable, "-m", "build", "-o", tmp_path, clone)
+    source = {
+        "wheel": next(tmp_path.glob("*.whl")),
+        "sdist": next(tmp_path.glob("*.tar.gz")),
+        "git": f"git+file://{clone}",
+    }
+    run(sys.executable, "-m", "venv", programs.parent)
+    install = programs / "python", "-m", "pip", "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt"
+    run(*install, source[form])
+    shutil.rmtree(clone)
+    assert run(programs / "disco-kernels", "demo").count("margin") == 4
+    run(*install, "cuda-bindings", "nvidia-cuda-nvrtc")  # a CUDA build of torch brings these
+    assert run(programs / "python", "-c", COMPILES_THE_CUDA_SOURCE) == "qkv_steer b'ELF'\nlinear b'ELF'\n"
+    shutil.rmtree(programs.parent)

@@ -17,7 +17,7 @@ QUESTIONS = [
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=MODEL, help="a LLaMA or Gemma 2 model (default: %(default)s)")
+    parser.add_argument("--model", default=MODEL, help="a model's name or folder (default: %(default)s)")
     parser.add_argument(
         "--backend", default="auto", help="auto, cuda, triton, cublas, flash-attn or torch (default: %(default)s)"
     )

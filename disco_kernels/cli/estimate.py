@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .files import add_force_argument, add_pairs_arguments, check_outputs, read_pairs
 from .info import print_summary
-from .shared import add_json_argument, add_model_arguments, load_model
+from .shared import add_json_argument, add_model_arguments, leads, load_model, under_torchrun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,11 @@ def run(options: argparse.Namespace) -> int:
     import disco_kernels as dk
 
     spaces = dk.SPACES if options.spaces == ["all"] else options.spaces
-    steering = dk.estimate(*load_model(options), training, validation=validation, spaces=spaces)
+    steering = dk.estimate(
+        *load_model(options), training, validation=validation, spaces=spaces, distributed=under_torchrun()
+    )
+    if not leads():
+        return 0
     check_outputs(options, [options.output], [])
     steering.save(options.output, overwrite=True)
     print_summary(steering, options.json)

@@ -3,16 +3,15 @@
 import argparse
 import dataclasses
 import json
-from pathlib import Path
 
 from .files import add_pairs_arguments, read_pairs
 from .scoring import add_scorer_arguments, print_evaluation, scorers_of
-from .shared import add_json_argument, add_model_arguments, load_model
+from .shared import add_json_argument, add_model_arguments, leads, load_model, model_name, under_torchrun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pairs_arguments(parser)
-    parser.add_argument("steerings", type=Path, nargs="+", help="steering files that store their strengths")
+    parser.add_argument("steerings", nargs="+", help="steering files or Hub ids that store their strengths")
     add_model_arguments(parser)
     parser.add_argument("--answers", type=int, default=100, help="prompts to measure degradation on (default: 100)")
     add_scorer_arguments(parser)
@@ -27,9 +26,12 @@ def run(options: argparse.Namespace) -> int:
         [dk.Steering.load(p) for p in options.steerings],
         scorers_of(options),
     )
-    model, tokenizer = load_model(options, options.model or steerings[0].model_name)
+    model, tokenizer = load_model(options, model_name(options, steerings[0]))
     length = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
-    evaluation = dk.evaluate(model, tokenizer, steerings, pairs, answered_pairs=options.answers, **length, **scorers)
+    settings = {"answered_pairs": options.answers, "distributed": under_torchrun(), **length, **scorers}
+    evaluation = dk.evaluate(model, tokenizer, steerings, pairs, **settings)
+    if not leads():
+        return 0
     if options.json:
         print(json.dumps(dataclasses.asdict(evaluation)))
     else:

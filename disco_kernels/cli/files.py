@@ -6,6 +6,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .shared import leads
+
 if TYPE_CHECKING:
     from ..data import Pairs
     from ..steering import Steering
@@ -59,7 +61,7 @@ def add_force_argument(parser: argparse.ArgumentParser) -> None:
 def check_outputs(options: argparse.Namespace, outputs: list[Path], inputs: list[Path | None]) -> None:
     """Before any long work, and again before writing."""
     taken = {path.resolve() for path in inputs if path is not None}
-    for path in outputs:
+    for path in outputs if leads() else []:
         if path.resolve() in taken:
             raise ValueError(f"{path} is named as an output, and also as an input or another output")
         taken.add(path.resolve())

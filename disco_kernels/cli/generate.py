@@ -2,15 +2,14 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from .files import add_strength_argument, read_steering
-from .shared import add_json_argument, add_model_arguments, console, load_model
+from .shared import add_json_argument, add_model_arguments, console, load_model, model_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("steering", type=Path, help="a steering file")
+    parser.add_argument("steering", help="a steering file or Hub id")
     parser.add_argument("prompts", nargs="+", help="the questions to answer")
     add_model_arguments(parser)
     add_strength_argument(parser)
@@ -31,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     from ..tuning.bench import continuations
 
     steering = read_steering(options)
-    model, tokenizer = load_model(options, options.model or steering.model_name)
+    model, tokenizer = load_model(options, model_name(options, steering))
     columns = {"steered": steering} | ({"unsteered": None} if options.compare else {})
     prompts = [tokens for tokens in Prompter(tokenizer).prompts(options.prompts) for _ in columns]
     sampling: dict[str, Any] = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}

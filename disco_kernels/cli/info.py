@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .shared import add_json_argument, console
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("steering", type=Path, help="a steering file")
+    parser.add_argument("steering", help="a steering file or Hub id")
     add_json_argument(parser)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .files import add_force_argument, add_strength_argument, check_outputs, read_steering
 from .lens_options import add_lens_arguments, lens_files, lenses_of
-from .shared import add_json_argument, add_model_arguments, console, load_model, print_table
+from .shared import add_json_argument, add_model_arguments, console, load_model, model_name, print_table
 
 if TYPE_CHECKING:
     from ..report.grids import Grid
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the text to read")
     add_model_arguments(parser)
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
-    parser.add_argument("--steering", type=Path, help="a steering file: show the steered run beside the unsteered")
+    parser.add_argument("--steering", help="a steering file or Hub id: show the steered run beside the unsteered")
     add_strength_argument(parser)
     parser.add_argument("--heads", type=int, default=8, help="how many of its heads to describe (default: 8)")
     parser.add_argument("--top-k", type=int, default=5, help="tokens to list for a cell or head (default: 5)")
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     outputs = [options.html] if options.html else []
-    check_outputs(options, outputs, [options.steering, *lens_files(options)])
+    check_outputs(options, outputs, [options.steering and Path(options.steering), *lens_files(options)])
     for wrong, message in (
         (not options.steering and not options.model, "pass --model"),
         (not options.steering and options.strength, "--strength needs --steering"),
@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     from ..report.grids import grids_of
 
     steering = read_steering(options) if options.steering else None
-    model, tokenizer = load_model(options, options.model or (steering.model_name if steering else None))
+    model, tokenizer = load_model(options, model_name(options, steering))
     ids = Prompter(tokenizer, chat=options.chat).prompts([options.prompt])[0]
     lenses = lenses_of(options, model, ["logit"])
     tables: Any = []

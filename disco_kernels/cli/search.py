@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .files import add_force_argument, add_pairs_arguments, check_outputs, read_pairs
 from .scoring import add_scorer_arguments, print_evaluation, scorers_of
-from .shared import add_json_argument, add_model_arguments, console, load_model
+from .shared import add_json_argument, add_model_arguments, console, leads, load_model, under_torchrun
 
 _QUICK_PAIRS = {"training": 128, "validation": 64, "test": 100, "answered": 16}
 
@@ -46,6 +46,7 @@ def run(options: argparse.Namespace) -> int:
         p.sample(_QUICK_PAIRS[n], options.seed) if options.quick else p for n, p in parts.items()
     )
     scorers = scorers_of(options)
+    scorers["distributed"] = under_torchrun()
     import disco_kernels as dk
 
     from ..files import write_atomically
@@ -63,7 +64,9 @@ def run(options: argparse.Namespace) -> int:
     check_outputs(options, outputs, [options.pairs, options.test])
     model, tokenizer = load_model(options)
     read_as = scorers["scorer"].as_letters if options.scorer == "choice" else dk.Pairs
-    estimated = dk.estimate(model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces)
+    estimated = dk.estimate(
+        model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces, distributed=under_torchrun()
+    )
     estimated.provenance["seen"] = sorted(marks(training, validation))  # by their own wording, not as lettered
     length = options.max_new_tokens or (QUICK if options.quick else FULL).max_new_tokens
     direction, pick = ("suppress", min) if options.suppress else ("promote", max)
@@ -73,6 +76,8 @@ def run(options: argparse.Namespace) -> int:
     )  # fmt: skip
     answered = _QUICK_PAIRS["answered"] if options.quick else ANSWERED_PAIRS
     evaluation = dk.evaluate(model, tokenizer, tuned, test, max_new_tokens=length, answered_pairs=answered, **scorers)
+    if not leads():
+        return 0
 
     winner = pick(tuned, key=lambda method: tuned[method].provenance["search"]["validation_score"])
     trials = list({json.dumps(trial): trial for each in tuned.values() for trial in each.trials}.values())

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
     from rich.console import Console
+
+    from ..steering import Steering
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +23,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool = False) -> None:
     default = "" if required else " (default: the one that the steering was made for)"
-    parser.add_argument("--model", required=required, help=f"a LLaMA or Gemma 2 model's name or folder{default}")
+    parser.add_argument("--model", required=required, help=f"a model's name or folder{default}")
     add_device_arguments(parser)
 
 
@@ -35,16 +38,31 @@ def describe_settings(heads: Mapping[str, int], strengths: Mapping[str, float]) 
 def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     import torch
 
-    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    gpu = f"cuda:{os.environ['LOCAL_RANK']}" if under_torchrun() else "cuda"
+    device = torch.device(options.device or (gpu if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} CUDA GPUs")
     device = torch.empty(0, device=device).device  # with its index
     return device, getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
 
 
-def load_model(options: argparse.Namespace, name: str | None = None) -> tuple[Any, Any]:
-    if not (name := name or options.model):
+def leads() -> bool:
+    """Under ``torchrun``, only the first rank prints and writes."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def model_name(options: argparse.Namespace, steering: Steering | None) -> str:
+    if not (name := options.model or (steering and steering.model_name)):
         raise ValueError("the steering does not say which model it is for: pass --model")
+    return str(name)
+
+
+def load_model(options: argparse.Namespace, name: str | None = None) -> tuple[Any, Any]:
+    name = name or options.model
     device, dtype = device_and_dtype(options)
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging

@@ -1,6 +1,7 @@
 """Attention modules, patching and steering: the only code that knows a model's insides."""
 
+from .exports import export
 from .patching import patch, unpatch
 from .steer import Live, steer
 
-__all__ = ["Live", "patch", "steer", "unpatch"]
+__all__ = ["Live", "export", "patch", "steer", "unpatch"]

@@ -2,19 +2,23 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..kernels.attention import Attention, Scoring
+from ..kernels.attention import Attention, Layout, Scoring
+from ..kernels.layer import Norm
 from ..kernels.qkv import Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.reference import dense_attention as reference
-from ..ops import attention_routes, qkv_routes
+from ..kernels.reference.qkv import rotate, rotation
+from ..ops import attention_routes, head_norm, qkv_routes
 from ..ops.backends import BackendUnavailable
 from . import forward_pass
-from .families import CACHE_ARGUMENT, FAMILIES, Family
+from .families import CACHE_ARGUMENT, FAMILIES, Family, is_causal
 from .key_layout import Keys, keys_by_layer
 from .plain import call_linear, is_plain_linear
+from .sharding import local
 from .state import PatchState
 
 
@@ -33,6 +37,8 @@ class SteeredAttention(nn.Module):
     k_proj: nn.Linear
     v_proj: nn.Linear
     o_proj: nn.Linear
+    q_norm: nn.Module
+    k_norm: nn.Module
 
     def forward(
         self,
@@ -66,30 +72,65 @@ class SteeredAttention(nn.Module):
     ) -> tuple[forward_pass.ForwardPass, Keys | None]:
         """For a call that did not come through the decoder's hook."""
         current = forward_pass.stand_alone(self, x, mask, kwargs.get("position_ids"), cache)
-        if mask is not None or kwargs.get("is_causal") is False or not forward_pass.replaces_attention(self.config):
+        if mask is not None or not self._is_causal(kwargs) or not forward_pass.replaces_attention(self.config):
             return current, None
         return current, keys_by_layer(cache, [self.layer_idx], x.shape[1], None, x.device, self.disco_state.backend)[0]
 
+    def _is_causal(self, kwargs: dict[str, Any]) -> bool:
+        return is_causal(self.config) if kwargs.get("is_causal") is None else bool(kwargs["is_causal"])
+
     def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
         """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
-        backend = self.disco_state.qkv_backend
+        backend, first = self.disco_state.qkv_backend, self._before_norms(epilogue)
         if parameters := self._plain_parameters(x):
-            return qkv_routes.qkv_steer(x, *parameters, epilogue, backend)
-        return qkv_routes.steer_and_rotate((self.q_proj(x), self.k_proj(x), self.v_proj(x)), epilogue, backend)
+            q, k, v = qkv_routes.qkv_steer(x, *parameters, first, backend)
+        else:
+            q, k, v = qkv_routes.steer_and_rotate((self.q_proj(x), self.k_proj(x), self.v_proj(x)), first, backend)
+        return (*self._norm_and_rotate(q, k, epilogue), v) if self.family.head_norms else (q, k, v)
 
     def project_into(self, out: Outputs, x: Tensor, epilogue: Epilogue) -> None:
         """The same with no gradients, straight into a cache."""
-        backend = self.disco_state.qkv_backend
+        backend, first = self.disco_state.qkv_backend, self._before_norms(epilogue)
         if parameters := self._plain_parameters(x):
-            qkv_routes.qkv_steer_into(out, x, *parameters, epilogue, backend)
+            qkv_routes.qkv_steer_into(out, x, *parameters, first, backend)
         else:
-            qkv_routes.steer_and_rotate_into(out, (self.q_proj(x), self.k_proj(x), self.v_proj(x)), epilogue, backend)
+            qkv_routes.steer_and_rotate_into(out, (self.q_proj(x), self.k_proj(x), self.v_proj(x)), first, backend)
+        if not self.family.head_norms:
+            return
+        if norms := self._plain_norms(x):
+            head_norm.norm_and_rotate_in_place(out, norms, epilogue)
+        else:
+            keys = out.k.flatten(0, 1)
+            q, k = self._norm_and_rotate(out.q, keys[out.kv_rows][None], epilogue)
+            out.q[:], keys[out.kv_rows] = q, k[0]
+
+    def _before_norms(self, epilogue: Epilogue) -> Epilogue:
+        return epilogue._replace(cos=None, sin=None) if self.family.head_norms else epilogue
+
+    def _norm_and_rotate(self, q: Tensor, k: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+        assert epilogue.cos is not None and epilogue.sin is not None
+        if norms := self._plain_norms(q):
+            return head_norm.norm_and_rotate(q, k, norms, epilogue.cos, epilogue.sin)
+        q, k = self.q_norm(q), self.k_norm(k)
+        turn = rotation(epilogue.cos, epilogue.sin, torch.promote_types(q.dtype, torch.float32))
+        return rotate(q, *turn).to(q.dtype), rotate(k, *turn).to(k.dtype)
+
+    def _plain_norms(self, x: Tensor) -> tuple[Norm, Norm] | None:
+        """The norms on q and k, if a kernel stands in for them."""
+        if not head_norm.has_kernel(self.disco_state.qkv_backend, x):
+            return None
+        q, k = self.family.plain_norm(self.q_norm), self.family.plain_norm(self.k_norm)
+        return (q, k) if q and k and q.weight.device == k.weight.device == x.device else None
 
     def _plain_parameters(self, x: Tensor) -> tuple[Triple, OptionalTriple] | None:
         """The projections' weights and biases, if a kernel may use them in place of calling the modules."""
         q, k, v = self.q_proj, self.k_proj, self.v_proj
         if is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x):
             return (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias)
+        # A sharded module's wrapper is needed only to add up the ranks' gradients.
+        sharded = self.disco_state.mesh is not None and not torch.is_grad_enabled()
+        if sharded and all(is_plain_linear(module, x, sharded=True) for module in (q, k, v)):
+            return (local(q.weight), local(k.weight), local(v.weight)), (local(q.bias), local(k.bias), local(v.bias))
         if self.disco_state.backend == "cuda":
             raise BackendUnavailable(
                 "the 'cuda' backend cannot run: it reads the weights of plain nn.Linear projections, and these "
@@ -97,10 +138,11 @@ class SteeredAttention(nn.Module):
             )
         return None
 
+    def _setting(self, name: str | None) -> Any:
+        return name and getattr(self if hasattr(self, name) else self.config, name)
+
     def scoring(self) -> Scoring:
-        family = self.family
-        softcap = getattr(self, family.softcap) if family.softcap else None
-        window = getattr(self, family.window) if family.window else None
+        softcap, window = self._setting(self.family.softcap), self._setting(self.family.window)
         return Scoring(self.scaling, softcap or 0.0, window - 1 if window else -1, 0)
 
     def _attend(
@@ -112,6 +154,8 @@ class SteeredAttention(nn.Module):
         cache_length = k.shape[1]
         if k.dtype != q.dtype:
             k, v = k.to(q.dtype), v.to(q.dtype)
+        if keys is None and mask is None and self.config._attn_implementation == "sdpa" and self._is_causal(kwargs):
+            keys = Keys(q.shape[1] if q.shape[1] > 1 else None, Layout())  # to SDPA, no mask is a top-left causal one
         if keys is not None:
             layout = keys.layout.to(q.device)
             if keys.keep is not None:
@@ -135,7 +179,7 @@ class SteeredAttention(nn.Module):
         if self.family.softcap:
             kwargs["softcap"] = scoring.softcap or None
         if self.family.window:
-            kwargs["sliding_window"] = getattr(self, self.family.window)
+            kwargs["sliding_window"] = self._setting(self.family.window)
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         out, weights = function(self, q, k, v, mask, dropout=dropout, scaling=scoring.scale, **kwargs)
         return out, weights

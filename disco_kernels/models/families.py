@@ -7,9 +7,15 @@ from typing import Any
 
 from torch import nn
 from transformers.models.gemma2 import modeling_gemma2 as gemma2
+from transformers.models.gemma3 import modeling_gemma3 as gemma3
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.mistral import modeling_mistral as mistral
+from transformers.models.qwen2 import modeling_qwen2 as qwen2
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
+from ..kernels.layer import Norm
 from ..steering import Geometry
+from .plain import is_unhooked
 
 # Transformers renamed this argument within the supported range.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(llama.LlamaAttention.forward).parameters else "past_key_values"
@@ -27,33 +33,52 @@ class Family:
     eager: Callable[..., Any]
     mlp: Any
     norm: Any
-    epsilon: str  # of a norm
+    epsilon: str = "variance_epsilon"  # of a norm
     norm_shift: float = 0.0  # added to a norm's weight
     after_attention: str | None = None  # a layer's norms, besides input_layernorm
     before_mlp: str = "post_attention_layernorm"
     after_mlp: str | None = None
-    softcap: str | None = None  # of an attention module
+    softcap: str | None = None  # of an attention module, or else of its configuration
     window: str | None = None
     final_softcap: str | None = None  # of the configuration
+    head_norms: bool = False  # q_norm and k_norm, between the offsets and RoPE
+    rope_by_layer_type: bool = False
+    biases: str = "qkvo"  # the projections that can have a bias
+    bias_flag: str | None = "attention_bias"  # the setting that gives them one, if they do not always have it
+
+    def plain_norm(self, module: Any) -> Norm | None:
+        """A norm's settings, if a kernel may stand in for it."""
+        if type(module) is not self.norm or not is_unhooked(module) or not module.weight.is_contiguous():
+            return None
+        return Norm(module.weight, float(getattr(module, self.epsilon)), self.norm_shift)
 
 
-def _family(name: str, module: Any, prefix: str, **settings: Any) -> Family:
+def _family(name: str, module: Any, prefix: str, decoder: str = "Model", **settings: Any) -> Family:
     suffixes = {
-        "causal_lm": "ForCausalLM", "decoder": "Model", "layer": "DecoderLayer", "attention": "Attention", "mlp": "MLP",
+        "causal_lm": "ForCausalLM", "decoder": decoder, "layer": "DecoderLayer", "attention": "Attention", "mlp": "MLP",
         "norm": "RMSNorm",
     }  # fmt: skip
     classes = {role: getattr(module, prefix + suffix) for role, suffix in suffixes.items()}
     return Family(name, eager=module.eager_attention_forward, **classes, **settings)
 
 
+_GEMMA: dict[str, Any] = {
+    "epsilon": "eps",
+    "norm_shift": 1.0,
+    "after_attention": "post_attention_layernorm",
+    "before_mlp": "pre_feedforward_layernorm",
+    "after_mlp": "post_feedforward_layernorm",
+    "window": "sliding_window",
+    "final_softcap": "final_logit_softcapping",
+}
 FAMILIES = (
-    _family("LLaMA", llama, "Llama", epsilon="variance_epsilon"),
-    _family(
-        "Gemma 2", gemma2, "Gemma2", epsilon="eps", norm_shift=1.0, after_attention="post_attention_layernorm",
-        before_mlp="pre_feedforward_layernorm", after_mlp="post_feedforward_layernorm",
-        softcap="attn_logit_softcapping", window="sliding_window", final_softcap="final_logit_softcapping",
-    ),
-)  # fmt: skip
+    _family("LLaMA", llama, "Llama"),
+    _family("Mistral", mistral, "Mistral", window="sliding_window", biases="", bias_flag=None),
+    _family("Qwen2", qwen2, "Qwen2", window="sliding_window", biases="qkv", bias_flag=None),
+    _family("Qwen3", qwen3, "Qwen3", window="sliding_window", head_norms=True),
+    _family("Gemma 2", gemma2, "Gemma2", **_GEMMA, softcap="attn_logit_softcapping"),
+    _family("Gemma 3", gemma3, "Gemma3", "TextModel", **_GEMMA, head_norms=True, rope_by_layer_type=True),
+)
 
 
 def find_decoder(model: nn.Module) -> tuple[Any, Family]:
@@ -83,6 +108,10 @@ def geometry_of(decoder: Any) -> Geometry:
     return Geometry(
         len(decoder.layers), config.hidden_size, config.num_attention_heads, config.num_key_value_heads, head_dim
     )
+
+
+def is_causal(config: Any) -> bool:
+    return getattr(config, "is_causal", None) is not False and not getattr(config, "use_bidirectional_attention", None)
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:

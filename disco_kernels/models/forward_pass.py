@@ -13,8 +13,10 @@ from transformers.masking_utils import create_masks_for_generate
 
 from ..kernels.qkv import Epilogue
 from ..kernels.reference.qkv import add_offset
-from .families import CACHE_ARGUMENT, cache_in
+from ..steering.spaces import LAYER_SPACES
+from .families import CACHE_ARGUMENT, cache_in, is_causal
 from .key_layout import Keys, keys_by_layer, packed_keys, text_starts
+from .sharding import own_heads
 from .state import PatchState
 from .taps import Readings
 
@@ -29,6 +31,7 @@ class ForwardPass:
     slots: Tensor | None
     keys: list[Keys] | None = None  # for each layer; None where only the mask can say which keys are seen
     readings: Readings | None = None
+    mesh: Any = None  # as in PatchState
 
     def uses(self, spaces: tuple[str, ...]) -> bool:
         return any(space in self.tables or (self.readings and space in self.readings.sources) for space in spaces)
@@ -37,14 +40,18 @@ class ForwardPass:
         """``x [batch, tokens, width]`` as it leaves a space that is steered by plain addition."""
         if space in self.tables:
             x = add_offset(
-                x, self.tables[space][layer].to(x.device), None if self.slots is None else self.slots.to(x.device)
+                x, self._table(space, layer, x.device), None if self.slots is None else self.slots.to(x.device)
             )
         if self.readings is not None and space in self.readings.sources:
             self.readings.add(space, x)
         return x
 
+    def _table(self, space: str, layer: int, device: torch.device) -> Tensor:
+        table = self.tables[space][layer].to(device)
+        return table if space in LAYER_SPACES else own_heads(table, self.mesh, 1)
+
     def epilogue(self, layer: int, head_dim: int, cos: Tensor, sin: Tensor, device: torch.device) -> Epilogue:
-        q, k, v = [self.tables[space][layer].to(device) if space in self.tables else None for space in "qkv"]
+        q, k, v = [self._table(space, layer, device) if space in self.tables else None for space in "qkv"]
         slots = None if self.slots is None else self.slots.to(device)
         return Epilogue(head_dim, cos.narrow(-1, 0, head_dim // 2), sin.narrow(-1, 0, head_dim // 2), (q, k, v), slots)
 
@@ -92,9 +99,9 @@ def before_decoder(
             past = 0 if cache is None else cache.get_seq_length()
             numbers = token_numbers(tokens, past, mask, positions, device) if ordinary_cache else positions
             numbers = numbers if starts is None else numbers - starts
-        current = ForwardPass(*block.select(batch, numbers, device))
+        current = ForwardPass(*block.select(batch, numbers, device), mesh=state.mesh)
 
-    causal = kwargs.get("is_causal", getattr(config, "is_causal", None)) in (None, True)
+    causal = is_causal(config) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if causal and ordinary_cache and replaces_attention(config) and (mask is None or real is not None):
         if starts is None:
             current.keys = keys_by_layer(cache, [a.layer_idx for a in attentions], tokens, real, device, state.backend)
@@ -116,7 +123,8 @@ def stand_alone(attention: Any, x: Tensor, mask: Any, positions: Tensor | None, 
     if block.start is not None:
         past = 0 if cache is None else cache.get_seq_length(attention.layer_idx)
         numbers = token_numbers(x.shape[1], past, mask, positions, x.device)
-    return ForwardPass(*block.select(x.shape[0], numbers, x.device))
+    tables, slots = block.select(x.shape[0], numbers, x.device)
+    return ForwardPass(tables, slots, mesh=attention.disco_state.mesh)
 
 
 def after_decoder(decoder: Any, args: tuple[Any, ...], output: Any) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.layer import Norm
 from ..ops.backends import obstacle
 from .families import Family
 from .plain import call_linear, is_plain_linear
@@ -51,13 +50,12 @@ class FusedLayers:
 
     def add_norm(self, stream: Tensor, update: Tensor | None, before: Any, after: Any) -> Tensor:
         """Adds ``update``, normed by ``before`` if there is one, to ``stream`` in place; returns ``after(stream)``."""
-        family = self._family
-        norms = [norm for norm in (before, after) if norm is not None]
-        if self.has_triton and all(type(norm) is family.norm and norm.weight.is_contiguous() for norm in norms):
-            from ..kernels.triton import layer as triton
+        if self.has_triton:
+            first, last = (norm and self._family.plain_norm(norm) for norm in (before, after))
+            if last and (first or before is None):
+                from ..kernels.triton import layer as triton
 
-            *first, last = (Norm(n.weight, float(getattr(n, family.epsilon)), family.norm_shift) for n in norms)
-            return triton.add_norm(stream, update, first[0] if first else None, last)
+                return triton.add_norm(stream, update, first, last)
         if update is not None:
             stream += update if before is None else before(update)
         return after(stream)

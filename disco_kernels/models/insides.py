@@ -14,6 +14,7 @@ from .families import find_decoder
 from .forward_pass import ForwardPass
 from .patching import home_of, in_eval_mode
 from .plain import uncompiled
+from .sharding import all_heads, head_mesh, own_heads
 from .steer import unsteered
 
 PLACES = ("residual", "post_attn")
@@ -78,14 +79,14 @@ def last_attention(model: Any, input_ids: Tensor, offsets: Tensor) -> tuple[Tens
 
     def see(number: int, _: Any, arguments: dict[str, Any]) -> None:
         attention, x = attentions[number], arguments["hidden_states"]
-        scoring, both = attention.scoring(), []
+        scoring, mesh, both = attention.scoring(), attention.disco_state.mesh, []
         mask = dense_attention.visible(scoring, Layout(), 1, x.shape[1], x.device)
         cos, sin = arguments["position_embeddings"]
         for tables in {}, {"q": offsets[:, None]}:
-            epilogue = ForwardPass(tables, None).epilogue(number, attention.head_dim, cos, sin, x.device)
+            epilogue = ForwardPass(tables, None, mesh=mesh).epilogue(number, attention.head_dim, cos, sin, x.device)
             q, k, _ = attention.project(x, epilogue)
-            both.append(dense_attention.weights(q[:, -1:].float(), k.float(), scoring, mask)[0, :, 0].cpu())
-        weights.append(torch.stack(both))
+            both.append(dense_attention.weights(q[:, -1:].float(), k.float(), scoring, mask)[0, :, 0])
+        weights.append(all_heads(torch.stack(both), mesh, 1).cpu())
 
     with unsteered(model), _watching(attentions, see, with_kwargs=True):
         _run(model, input_ids=input_ids[None])
@@ -100,13 +101,14 @@ def head_writes(model: Any, vectors: Tensor) -> tuple[Tensor, Tensor]:
     Returns directions ``[layers, heads, hidden]`` with a root mean square of 1, and lengths before any post-norm.
     """
     decoder, family = find_decoder(model)
-    (device, dtype), count = home_of(decoder), vectors.shape[1]
+    (device, dtype), count, mesh = home_of(decoder), vectors.shape[1], head_mesh(decoder)
     group, directions, lengths = decoder.config.num_attention_heads // count, [], []
     with in_eval_mode(model):
         for layer, own in zip(decoder.layers, vectors.to(device), strict=True):
             # The last row is zeros, and gives the projection's bias.
             rows = torch.eye(count + 1, count, device=device)[:, :, None] * _unit(own)
-            written = layer.self_attn.o_proj(rows.repeat_interleave(group, 1).flatten(1).to(dtype)[None])[0].float()
+            rows = own_heads(rows.repeat_interleave(group, 1), mesh, 1).flatten(1).to(dtype)
+            written = layer.self_attn.o_proj(rows[None])[0].float()
             written = written[:-1] - written[-1]
             lengths.append(written.norm(dim=1).cpu() * own.square().mean(1).sqrt().cpu())
             if family.after_attention:

@@ -17,7 +17,7 @@ from ..ops import attention_routes, vocabulary
 from ..ops.backends import KERNEL_DTYPES, obstacle
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
 from . import forward_pass
-from .families import find_decoder
+from .families import find_decoder, is_causal
 from .fused_layers import FusedLayers
 from .layer import STEERED_LAYERS
 from .patching import home_of
@@ -93,8 +93,9 @@ def packing_obstacle(model: nn.Module) -> str | None:
 
 def feels_padding(decoder: Any) -> bool:
     """Whether tokens after a sequence's end change its results."""
-    rope = decoder.rotary_emb.rope_type
-    return "dynamic" in rope or rope == "longrope" or getattr(decoder.config, "is_causal", None) is False
+    kinds = decoder.rotary_emb.rope_type
+    kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds) or not is_causal(decoder.config)
 
 
 def _unwrapped(model: Any) -> Any:
@@ -149,7 +150,11 @@ class PackedDecoder:
             return None
         if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
             return None
+        head_norms = [n for a in _attentions(self.decoder) if self._family.head_norms for n in (a.q_norm, a.k_norm)]
+        if not all(map(self._family.plain_norm, head_norms)):  # only the kernel finds the cache by its address
+            return None
         settings = [(type(m), [v for v in vars(m).values() if type(v) in (int, float)]) for m in modules]
+        settings.append((type(self.decoder), [attention.scoring() for attention in _attentions(self.decoder)]))
         return self.state.backend, settings, [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
 
     def __call__(
@@ -158,7 +163,7 @@ class PackedDecoder:
         """The final normed hidden state of the kept tokens."""
         decoder, family, fused, head_dim = self.decoder, self._family, self._fused, self.geometry.head_dim
         stream = decoder.embed_tokens(batch.tokens[None]).contiguous()
-        cos, sin = (table[..., : head_dim // 2] for table in decoder.rotary_emb(stream, batch.positions[None]))
+        angles = self._angles(stream, batch.positions)
         slots = None if batch.slots is None else batch.slots[None]
         q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, head_dim)
         queries = q if batch.layout.query_starts is not None else q.transpose(0, 1)
@@ -186,7 +191,9 @@ class PackedDecoder:
             attention, x = layer.self_attn, read("attn_in", steer("attn_in", position, x))
             addresses = None if batch.addresses is None else batch.addresses[position]
             q_offset, k_offset, v_offset = (tables[space][position] if space in tables else None for space in "qkv")
-            epilogue = Epilogue(head_dim, cos, sin, (q_offset, k_offset, v_offset), slots)
+            epilogue = Epilogue(
+                head_dim, angles[position][0], angles[position][1], (q_offset, k_offset, v_offset), slots
+            )
             attention.project_into(Outputs(q, keys, values, batch.kv_rows, addresses), x, epilogue)
 
             last = position == len(cache) - 1
@@ -217,6 +224,21 @@ class PackedDecoder:
             x = fused.add_norm(stream, update, _part(layer, family.after_mlp), following[position])
             read("residual", stream)
         return x[0]
+
+    def _angles(self, stream: Tensor, positions: Tensor) -> list[list[Tensor]]:
+        """Each layer's cosines and sines."""
+        decoder, layers = self.decoder, self.geometry.layers
+        kinds: Any = (
+            [(kind,) for kind in decoder.config.layer_types] if self._family.rope_by_layer_type else [()] * layers
+        )
+        found = {
+            kind: [
+                table[..., : self.geometry.head_dim // 2]
+                for table in decoder.rotary_emb(stream, positions[None], *kind)
+            ]
+            for kind in dict.fromkeys(kinds)
+        }
+        return [found[kind] for kind in kinds]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 ``[tokens, vocabulary]``."""

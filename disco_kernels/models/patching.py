@@ -16,6 +16,7 @@ from . import forward_pass
 from .attention import STEERED_CLASSES
 from .families import Family, find_decoder, geometry_of
 from .layer import OUTER_SPACES, STEERED_LAYERS
+from .sharding import head_mesh
 from .state import PatchState
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,7 +30,7 @@ def patch(model: Model, backend: str = "auto") -> Model:
     Parameters, state-dict keys and the configuration are untouched. Patching again only changes the backend.
 
     Args:
-        model: A LLaMA or Gemma 2 model from Transformers, with any head or adapter.
+        model: A model of a supported family, with any head or adapter.
         backend: "auto" picks by shape and device. "cuda", "triton", "cublas", "flash-attn" or "torch" runs, or raises
             with the reason. Where it has only the projection or only attention, "auto" does the other.
     """
@@ -86,7 +87,7 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
         raise ValueError("one attention module serves several layers, so their offsets cannot differ; copy it")
     state: PatchState | None = getattr(decoder, "disco_state", None)
     if state is None:
-        state = decoder.disco_state = PatchState("auto", geometry_of(decoder))
+        state = decoder.disco_state = PatchState("auto", geometry_of(decoder), head_mesh(decoder))
         state.hooks = [
             decoder.register_forward_pre_hook(forward_pass.before_decoder, with_kwargs=True),
             decoder.register_forward_hook(forward_pass.after_decoder),
@@ -100,7 +101,8 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
         if _is_stock(layer, family.layer):
             _change_class(layer, STEERED_LAYERS[family.layer])
     for module in model.modules():
-        if isinstance(module, GenerationMixin):
+        # A model with a mask of its own, as for images, keeps it.
+        if isinstance(module, GenerationMixin) and not hasattr(type(module), "create_masks_for_generate"):
             module.__dict__.setdefault("create_masks_for_generate", forward_pass.mask_for_generate)
     return state
 

@@ -29,6 +29,7 @@ class PatchState:
 
     backend: str
     geometry: Geometry
+    mesh: Any = None  # the ranks that share the heads, under tensor parallelism
     permanent: bool = False  # asked for by ``patch``, not only borrowed
     borrowers: int = 0
     entries: list[Entry] = field(default_factory=list)

@@ -42,7 +42,7 @@ def steer(
     """Steers the model inside a ``with`` block, and patches it for that long if need be.
 
     Args:
-        model: A LLaMA or Gemma 2 model from Transformers.
+        model: A model of a supported family.
         steering: One for all batch rows, or one for each, where None leaves a row unsteered.
         start: The first token to steer, counted from 0 in each row without its padding; or one number for each row.
         **strengths: By space, such as ``q=3.0, v=0.5``: a number, or one for each row. A space that is not named is

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..steering.spaces import QKV_SPACES
+from ..steering.spaces import LAYER_SPACES, QKV_SPACES
 from .plain import is_plain_linear
+from .sharding import all_heads
 
 
 class Readings:
@@ -16,6 +17,7 @@ class Readings:
     def __init__(self, decoder: Any, spaces: Sequence[str], at: tuple[Tensor, Tensor] | None = None) -> None:
         """``at`` picks rows and tokens, for a pass that hands over all of them."""
         self._layers, self._at, self._geometry = decoder.layers, at, decoder.disco_state.geometry
+        self._mesh = decoder.disco_state.mesh
         self._found: dict[str, list[Tensor]] = {space: [] for space in spaces}
         self.sources = {"attn_in" if space in QKV_SPACES else space for space in spaces}
 
@@ -31,6 +33,7 @@ class Readings:
     def stacked(self) -> dict[str, Tensor]:
         """float32 ``[tokens, layers, heads, width]``."""
         stacks = {s: torch.stack([y.to(ys[0].device, torch.float32) for y in ys], 1) for s, ys in self._found.items()}
+        stacks = {s: stack if s in LAYER_SPACES else all_heads(stack, self._mesh, 2) for s, stack in stacks.items()}
         return {space: stack.view(len(stack), *self._geometry.shape(space)) for space, stack in stacks.items()}
 
 

@@ -20,7 +20,7 @@ def plain_head(model: Any) -> Head | None:
     decoder, family = find_decoder(model)
     module = model.get_output_embeddings()
     weight = getattr(module, "weight", None)
-    if not isinstance(weight, Tensor) or weight.is_meta or not is_plain_linear(module, weight, placed=True):
+    if not isinstance(weight, Tensor) or weight.is_meta or not is_plain_linear(module, weight):
         return None
     return None if module.bias is not None else Head(weight.detach(), final_softcap(decoder.config, family))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..models.block import offsets_of
-from ..models.families import find_decoder
+from ..models.families import find_decoder, is_causal
 from ..models.patching import home_of
 from ..steering.spaces import check_space
 from ..steering.table import Offsets
@@ -29,7 +29,8 @@ def answer_log_probabilities(
     by default there is one sequence for each.
     """
     arrays, steering_rows, offsets = _checked(model, sequences, rows)
-    if model.get_output_embeddings() is None or getattr(model.config, "is_causal", None) is False:
+    decoder, _ = find_decoder(model)
+    if model.get_output_embeddings() is None or not is_causal(decoder.config):
         raise ValueError(
             f"log-probabilities need a causal model with a language-model head, not this {type(model).__name__}"
         )
@@ -41,9 +42,9 @@ def answer_log_probabilities(
     if not arrays:
         return []
     answers = [array[start:] for array, start in zip(arrays, starts, strict=True)]
-    targets, (device, _) = np.concatenate(answers), home_of(find_decoder(model)[0])
+    targets, (device, _) = np.concatenate(answers), home_of(decoder)
     scores = torch.empty(len(targets), device=device, dtype=torch.float32)
-    size = max(1, _LOGITS_AT_ONCE // model.config.vocab_size)
+    size = max(1, _LOGITS_AT_ONCE // decoder.config.vocab_size)
     # A last token predicts nothing, so it is not run: answers of one token then share everything.
     run = passes.run(
         model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), offsets

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from ..files import TensorFormat
+from . import control_vector
+from .hub import locate
 from .spaces import Geometry, check_space
 
+_FROM_GGUF = {"method": "llama.cpp control vector"}
 _FORMAT = TensorFormat(
     "steering",
     version=1,
@@ -74,6 +77,8 @@ class Steering:
                 raise ValueError(
                     f"the {space!r} vectors have the shape {list(vectors.shape)}, but the model's "
                     f"[layers, heads, width] for that space is {list(geometry.shape(space))}"
+                    + f"; load a control vector with layers={geometry.layers}"
+                    * (self.provenance == _FROM_GGUF)
                 )
             if not vectors.isfinite().all():
                 layer, head, _ = (~vectors.isfinite()).nonzero()[0].tolist()
@@ -173,10 +178,63 @@ class Steering:
         }
         _FORMAT.write(Path(path), tensors, fields, overwrite=overwrite)
 
+    def save_gguf(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        strength: float | None = None,
+        model_hint: str = "",
+        skip_first_layer: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Writes the "residual" offsets as a llama.cpp control vector, at ``strength``, or the stored one, or 1.
+
+        Args:
+            model_hint: The model's type, such as "llama", for the file's description.
+            skip_first_layer: The format cannot steer layer 0's output. Leave that offset out, and do not refuse it.
+        """
+        self.validate()
+        others = [space for space, value in self.strengths.items() if value and space != "residual"]
+        if others or "residual" not in self.vectors:
+            raise ValueError(
+                f"a control vector holds only the 'residual' space, and this steers {', '.join(others or self.vectors)}"
+            )
+        strength = self.strengths.get("residual", 1.0) if strength is None else strength
+        offsets = (self.vectors["residual"].detach().float().cpu() * self.masks["residual"][..., None] * strength)[:, 0]
+        if not offsets.isfinite().all() or len(offsets) < 2:
+            raise ValueError(
+                f"a control vector needs two layers or more, and finite offsets; the strength is {strength}"
+            )
+        if offsets[0].any() and not skip_first_layer:
+            raise ValueError(
+                "a control vector cannot steer layer 0's output, so it would not equal this steering: mask that layer "
+                "off, or pass skip_first_layer=True (--skip-first-layer)"
+            )
+        control_vector.write(Path(path), offsets, model_hint, overwrite=overwrite)
+
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Steering:
-        """Reads a file written by ``save``."""
-        flat, fields = _FORMAT.read(Path(path))
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        filename: str | None = None,
+        revision: str | None = None,
+        layers: int | None = None,
+    ) -> Steering:
+        """Reads a file written by ``save``, or a llama.cpp control vector.
+
+        Args:
+            path: A file or folder, or text such as "user/repository" or "hf://user/repository/file" for the Hub.
+            filename: The file in a folder or repository; by default "steering.safetensors".
+            revision: A repository's branch, tag or commit.
+            layers: The model's number of layers, for a control vector that leaves out the last ones.
+        """
+        if control_vector.is_gguf(path := locate(path, filename, revision)):
+            offsets = control_vector.read(path, layers)[:, None]
+            return cls(
+                {"residual": offsets}, {"residual": offsets.any(2)}, strengths={"residual": 1}, provenance=_FROM_GGUF
+            )
+        flat, fields = _FORMAT.read(path)
         tensors: dict[str, Any] = {}
         for name, tensor in flat.items():
             group, _, space = name.partition(".")

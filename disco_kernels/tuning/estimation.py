@@ -1,7 +1,8 @@
 """Mean-difference vectors, and how well each head's vector separates held-out examples."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from ..models.taps import projected_means, projects_linearly
 from ..runtime.scoring import last_token_activations
 from ..steering import Steering
 from ..steering.spaces import check_space
-from .examples import as_pairs, encode, marks
+from .examples import as_pairs, encode, marks, pairs_digest
+from .ranks import Team, team_for
 
 
 def estimate(
@@ -25,18 +27,21 @@ def estimate(
     *,
     validation: Iterable[Pair] | None = None,
     spaces: Sequence[str] = ("q", "v"),
+    distributed: bool | None = None,
 ) -> Steering:
     """The mean of the positive answers' activations minus the negative answers', read at each answer's last token.
 
     The model is read unsteered and in evaluation mode, and is left as it was.
 
     Args:
-        model: A LLaMA or Gemma 2 model from Transformers.
+        model: A model of a supported family.
         tokenizer: Its tokenizer. Prompts go through its chat template, if it has one.
         pairs: The examples to average.
         validation: Held-out examples. With them, each head gets the accuracy of the classifier that picks the nearer
             class mean, which ``Steering.top`` ranks by.
         spaces: The spaces to read, all in one pass; ``SPACES`` is all ten.
+        distributed: Under ``torchrun``, ranks that make the same call share its work. True insists on that, and
+            False works alone.
     """
     spaces = [spaces] if isinstance(spaces, str) else list(dict.fromkeys(spaces))
     if not spaces:
@@ -48,15 +53,16 @@ def estimate(
     sets = [training] if held_out is None else [training, held_out]
     counts = [len(each.positives) + len(each.negatives) for each in sets]
     decoder, _ = find_decoder(model)
-    bar = tqdm(total=sum(counts), desc="Estimating", unit="example", delay=2, leave=False, disable=None)
+    team = team_for(model, lambda: ["estimate", spaces, pairs_digest(*sets), tokenizer.chat_template], distributed)
+    total = sum(len(team.share(range(count))) for count in counts)
+    bar = tqdm(total=total, desc="Estimating", unit="example", delay=2, leave=False, disable=team.hides(None))
     with unsteered(model) as state, bar:
+        read = functools.partial(_read, model, tokenizer, team, bar)
         derived = [space for space in spaces if projects_linearly(decoder, space)]
-        read = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))
-        means = _class_means(_read(model, tokenizer, training, read, bar), training)
+        sources = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))
+        means = _class_means(team, read(training, sources), {s: state.geometry.shape(s) for s in sources}, training)
         means = {s: projected_means(decoder, s, means["attn_in"]) if s in derived else means[s] for s in spaces}
-        accuracy = (
-            {} if held_out is None else _accuracy(_read(model, tokenizer, held_out, spaces, bar), means, counts[1])
-        )
+        accuracy = {} if held_out is None else _accuracy(team, read(held_out, spaces), means, counts[1])
     with torch.inference_mode(False):
         return Steering(
             {space: positive - negative for space, (positive, negative) in means.items()},
@@ -77,36 +83,46 @@ def estimate(
 Readings = Iterator[tuple[str, Tensor, Tensor]]
 
 
-def _read(model: Any, tokenizer: Any, pairs: Pairs, spaces: Sequence[str], bar: Any) -> Readings:
-    """Yields a space, some examples' activations in it, and which of those examples are positive."""
-    positives = len(pairs.positives)
+def _read(model: Any, tokenizer: Any, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Readings:
+    """Yields a space, some of this rank's examples' activations in it, and which of those examples are positive."""
     texts = [*pairs.positives, *pairs.negatives]
     sequences = [example.tokens for example in encode(model, tokenizer, texts)]
-    with contextlib.closing(last_token_activations(model, sequences, spaces)) as pieces:
-        for indices, by_space in pieces:
+    own = team.share(sorted(range(len(texts)), key=sequences.__getitem__))
+    with contextlib.closing(last_token_activations(model, [sequences[i] for i in own], spaces)) as pieces:
+        for places, by_space in pieces:
+            indices = [own[place] for place in places]
             for space, activations in by_space.items():
                 if not activations.isfinite().all():
                     text = texts[indices[int((~activations.isfinite()).nonzero()[0, 0])]]
                     raise ValueError(f"the {space!r} activations for {text!r:.80} are not finite in {model.dtype}")
-                yield space, activations, torch.tensor(indices, device=activations.device) < positives
+                yield space, activations, torch.tensor(indices, device=activations.device) < len(pairs.positives)
             bar.update(len(indices))
 
 
-def _class_means(readings: Readings, pairs: Pairs) -> dict[str, Tensor]:
+def _class_means(
+    team: Team, readings: Readings, shapes: Mapping[str, Sequence[int]], pairs: Pairs
+) -> dict[str, Tensor]:
     """For each space, float64 ``[2, layers, heads, width]``: the positive mean, then the negative one."""
-    sums: dict[str, Tensor] = {}
-    for space, activations, positive in readings:
-        # Summed as float64 on the host: the two means can agree in all but their last digits.
-        batch = torch.stack([activations[positive].sum(0), activations[~positive].sum(0)]).cpu().double()
-        sums[space] = sums[space] + batch if space in sums else batch
+    # Summed as float64 on the host: the two means can agree in all but their last digits.
+    sums = {space: torch.zeros(2, *shape, dtype=torch.float64, device="cpu") for space, shape in shapes.items()}
+
+    def add() -> None:
+        for space, activations, positive in readings:
+            sums[space] += torch.stack([activations[positive].sum(0), activations[~positive].sum(0)]).cpu()
+
+    team.add_up(add, sums.values())
     counts = torch.tensor([len(pairs.positives), len(pairs.negatives)]).view(2, 1, 1, 1)
     return {space: total / counts for space, total in sums.items()}
 
 
-def _accuracy(readings: Readings, means: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    right: dict[str, Tensor] = {}
-    for space, activations, positive in readings:
-        direction, middle = (means[space][0] - means[space][1]).float(), means[space].mean(0).float()
-        side = ((activations - middle.to(activations.device)) * direction.to(activations.device)).sum(-1) > 0
-        right[space] = (side == positive[:, None, None]).sum(0).cpu() + right.get(space, 0)
+def _accuracy(team: Team, readings: Readings, means: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+    right = {space: mean.new_zeros(mean.shape[1:3]) for space, mean in means.items()}
+
+    def add() -> None:
+        for space, activations, positive in readings:
+            direction, middle = (means[space][0] - means[space][1]).float(), means[space].mean(0).float()
+            side = ((activations - middle.to(activations.device)) * direction.to(activations.device)).sum(-1) > 0
+            right[space] += (side == positive[:, None, None]).sum(0).cpu()
+
+    team.add_up(add, right.values())
     return {space: total / count for space, total in right.items()}

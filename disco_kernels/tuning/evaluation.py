@@ -14,8 +14,9 @@ from ..data.pairs import Prompt
 from ..models.patching import borrowed
 from ..steering import Steering
 from .bench import Bench
-from .examples import as_pairs, mark
+from .examples import as_pairs, mark, pairs_digest, tensors_digest
 from .measuring import mean, measure
+from .ranks import team_for
 from .scorers import Disfluency, Preference, Scorer
 
 ANSWERED_PAIRS = 100
@@ -54,6 +55,7 @@ def evaluate(
     answered_pairs: int = ANSWERED_PAIRS,
     max_new_tokens: int = 256,
     progress: bool | None = None,
+    distributed: bool | None = None,
 ) -> Evaluation:
     """Scores each steering at its stored strengths, beside the unsteered model.
 
@@ -61,7 +63,7 @@ def evaluate(
 
     Args:
         steerings: One, several, or several by name, such as the result of ``search_methods``.
-        scorer, degradation: As for ``search``.
+        scorer, degradation, distributed: As for ``search``.
         answered_pairs: How many of the prompts are answered to measure degradation; 0 skips it.
     """
     named, scorer, degradation = _by_name(steerings), scorer or Preference(), degradation or Disfluency()
@@ -70,13 +72,22 @@ def evaluate(
     prompts = [pair.prompt for pair in answered[:_SHOWN_ANSWERS]]
     candidates: dict[str, Steering | None] = {"unsteered": None, **named}
     bench, results, answers = Bench(model, tokenizer, [], max_new_tokens), [], {}
-    hidden = None if progress is None else not progress
+
+    def job() -> Any:
+        settings = {
+            name: [tensors_digest([*s.vectors.values(), *s.masks.values()]), s.strengths] for name, s in named.items()
+        }
+        grading = [scorer.name, degradation.name, max_new_tokens, tokenizer.chat_template]
+        return ["evaluate", list(settings.items()), pairs_digest(pairs, answered), grading]
+
+    team = team_for(model, job, distributed)
+    hidden = team.hides(progress)
     with borrowed(model):
         for name, steering in tqdm(candidates.items(), desc="Evaluating", unit="method", leave=False, disable=hidden):
             strengths = {} if steering is None else steering.strengths
             one = bench.of([steering and steering.only(*strengths)])
-            (scores,) = measure(scorer, one, pairs)
-            (flags,) = measure(degradation, one, answered) if answered else [[]]
+            (scores,) = measure(scorer, one, pairs, team)
+            (flags,) = measure(degradation, one, answered, team) if answered else [[]]
             heads = {space: int(steering.masks[space].sum()) for space in strengths} if steering else {}
             ungraded = len(pairs) - len(scores) + len(answered) - len(flags)
             results.append(Result(name, heads, dict(strengths), mean(scores), *interval(scores), mean(flags), ungraded))

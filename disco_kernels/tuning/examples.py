@@ -5,9 +5,12 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..data.prompts import Example, Prompter
+from ..models.sharding import local
 
 
 def as_pairs(pairs: Iterable[Pair], role: str, paired: bool = False) -> Pairs:
@@ -26,7 +29,8 @@ def as_pairs(pairs: Iterable[Pair], role: str, paired: bool = False) -> Pairs:
 def encode(model: Any, tokenizer: Any, texts: Sequence[tuple[Prompt, str]]) -> list[Example]:
     """Each prompt followed by its answer."""
     examples = Prompter(tokenizer).examples([prompt for prompt, _ in texts], [answer for _, answer in texts])
-    context, vocabulary = model.config.max_position_embeddings, model.config.vocab_size
+    config = model.config.get_text_config()
+    context, vocabulary = config.max_position_embeddings, config.vocab_size
     for text, example in zip(texts, examples, strict=True):
         if len(example.tokens) > context:
             raise ValueError(
@@ -43,6 +47,23 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[tuple[Prompt, str]]) -> l
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]
+
+
+def tensors_digest(tensors: Iterable[Tensor]) -> str:
+    return hashlib.sha256(b"".join(t.detach().float().cpu().numpy().tobytes() for t in tensors)).hexdigest()[:16]
+
+
+def model_digest(model: Any) -> str:
+    weights = (local(weight.detach()) for weight in model.parameters() if not weight.is_meta)
+    return tensors_digest(weight.flatten()[:: weight.numel() // 64 + 1] for weight in weights)
+
+
+def pairs_digest(*sets: Pairs) -> str:
+    return digest([[list(pairs), pairs.positives, pairs.negatives] for pairs in sets])
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    return digest([tokenizer.name_or_path, tokenizer.chat_template])
 
 
 def mark(prompt: Prompt, answer: str) -> str:

@@ -4,11 +4,19 @@ import math
 
 from ..data import Pairs
 from .bench import Bench
+from .ranks import Team
 from .scorers import Scorer
 
 
-def measure(scorer: Scorer, bench: Bench, pairs: Pairs) -> list[list[float]]:
+def measure(scorer: Scorer, bench: Bench, pairs: Pairs, team: Team) -> list[list[float]]:
     """Each candidate's grades, without those that are missing or not finite."""
+    shares = team.each(lambda: _grades(scorer, bench, team.share(pairs)))
+    return [[grade for share in row for grade in share] for row in zip(*shares, strict=True)]
+
+
+def _grades(scorer: Scorer, bench: Bench, pairs: Pairs) -> list[list[float]]:
+    if not len(pairs):
+        return [[] for _ in bench.candidates]
     rows = scorer(bench, pairs)
     if len(rows) != len(bench.candidates) or any(len(row) != len(pairs) for row in rows):
         raise ValueError(

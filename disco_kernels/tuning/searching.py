@@ -1,13 +1,11 @@
 """``search``: finds the heads and strengths that work best, by running the procedures on a model."""
 
 import dataclasses
-import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from ..data import Pair
@@ -15,10 +13,11 @@ from ..models.families import find_decoder, geometry_of
 from ..models.patching import borrowed
 from ..steering import Steering
 from .bench import Bench
-from .examples import as_pairs, digest, marks
+from .examples import as_pairs, digest, marks, model_digest, pairs_digest, tensors_digest, tokenizer_digest
 from .journal import Journal, Value
 from .measuring import mean, measure
 from .procedures import FULL, QUICK, Found, Measurement, Procedure, Search, Setting, together
+from .ranks import team_for
 from .scorers import Disfluency, Preference, Scorer
 
 # In the order of the paper's table 1.
@@ -69,6 +68,7 @@ def search_methods(
     journal: str | os.PathLike[str] | None = None,
     candidates: int | None = None,
     progress: bool | None = None,
+    distributed: bool | None = None,
 ) -> dict[str, Steering]:
     """The paper's search (appendix F) for several methods, which share their trials.
 
@@ -84,6 +84,8 @@ def search_methods(
         journal: A file that keeps finished trials. A search that finds them there does not repeat them.
         candidates: How many settings run together as batch rows: by default 16 on a GPU and 1 otherwise.
         progress: Whether to show a progress bar; by default on a terminal.
+        distributed: Under ``torchrun``, ranks that make the same call share its work. True insists on that, and
+            False works alone.
     """
     spaces, scorer, degradation = spaces_of(methods), scorer or Preference(), degradation or Disfluency()
     procedure, effort = getattr(scorer, "procedure", "bounded"), QUICK if quick else FULL
@@ -103,16 +105,19 @@ def search_methods(
     scored = pairs.sample(effort.scored_pairs or len(pairs))
     jobs = {"score": (scorer, scored), "degradation": (degradation, scored.sample(effort.answered_pairs or len(pairs)))}
     identity = {
-        "model": _digest_of([p.flatten()[:: p.numel() // 64 + 1] for p in model.parameters() if not p.is_meta]),
-        "tokenizer": digest([tokenizer.name_or_path, tokenizer.chat_template]),
-        "steering": _digest_of([*steering.vectors.values(), *steering.accuracy.values()]),
-        "data": digest([[list(each), each.positives, each.negatives] for _, each in jobs.values()]),
+        "model": model_digest(model),
+        "tokenizer": tokenizer_digest(tokenizer),
+        "steering": tensors_digest([*steering.vectors.values(), *steering.accuracy.values()]),
+        "data": pairs_digest(*(each for _, each in jobs.values())),
         "scorer": digest([scorer.name, degradation.name, length]),
     }
     plan = Search(procedure, 1 if direction == "promote" else -1, limit, effort)
-    hidden = None if progress is None else not progress
-    with borrowed(model), tqdm(desc="Searching", unit="trial", leave=False, disable=hidden) as bar:
-        runner = _Runner(Bench(model, tokenizer, [], length), steering, jobs, Journal(journal, identity), width, bar)
+    job = [identity | {"model": None, "tokenizer": tokenizer.chat_template}, list(methods), repr(plan), width]
+    team = team_for(model, lambda: job, distributed)
+    with borrowed(model), tqdm(desc="Searching", unit="trial", leave=False, disable=team.hides(progress)) as bar:
+        runner = _Runner(
+            Bench(model, tokenizer, [], length), steering, jobs, Journal(journal, identity, team), width, bar
+        )
         runner.check_grades(["score", "degradation"] if procedure == "bounded" else ["score"])
         singles = [plan.one_space(space, steering.accuracy[space].numel()) for space in spaces]
         found: dict[Any, Found | None] = dict(zip(((s,) for s in spaces), runner.run(together(singles)), strict=True))
@@ -137,10 +142,6 @@ def search_methods(
     if ungraded := sum(runner.values[each].ungraded for each in runner.used):
         warnings.warn(f"{ungraded} grades could not be read, and were left out of their trials' means", stacklevel=2)
     return results
-
-
-def _digest_of(tensors: Sequence[torch.Tensor]) -> str:
-    return hashlib.sha256(b"".join(t.detach().float().cpu().numpy().tobytes() for t in tensors)).hexdigest()[:16]
 
 
 class _Runner:
@@ -176,7 +177,9 @@ class _Runner:
             settings = list(dict.fromkeys(now + later))[: -(-len(set(now)) // self._width) * self._width]
             for first in range(0, len(settings), self._width):
                 batch = settings[first : first + self._width]
-                rows = measure(scorer, self._bench.of([self._candidate(setting) for setting in batch]), pairs)
+                rows = measure(
+                    scorer, self._bench.of([self._candidate(setting) for setting in batch]), pairs, self._journal.team
+                )
                 self._journal.add(
                     {(name, s): Value(mean(r), len(pairs) - len(r)) for s, r in zip(batch, rows, strict=True)}
                 )

@@ -50,3 +50,15 @@ def test_errors_are_one_line_and_touch_no_file(run, tmp_path, command, cause):
     before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
     (line,) = run(command, status=1).splitlines()
     assert cause in line and {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+
+
+def test_export_in_each_form(run, tmp_path):
+    run("estimate pairs.csv --model model -o e.safetensors --spaces v residual")
+    assert run("export e.safetensors -o full --strength v=1 --json")["strengths"] == {"v": 1}
+    assert '"attention_bias": true' in (tmp_path / "full" / "config.json").read_text()
+    assert "was kept" in run("export e.safetensors -o full --strength v=1 --force", status=1)
+    run("export e.safetensors -o small --strength v=1 --adapter")
+    assert (tmp_path / "small" / "adapter_config.json").exists()
+    assert "--skip-first-layer" in run("export e.safetensors -o c.gguf --strength residual=1", status=1)
+    run("export e.safetensors -o c.gguf --strength residual=1 --skip-first-layer")
+    assert run("generate c.gguf Hello --model model --max-new-tokens 3 --json")[0]["prompt"] == "Hello"

@@ -12,7 +12,7 @@ import torch
 from disco_kernels.kernels import cards
 from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
 from disco_kernels.kernels.layer import Norm
-from disco_kernels.kernels.triton import attention, layer, qkv, vocabulary
+from disco_kernels.kernels.triton import attention, head_norm, layer, qkv, vocabulary
 from disco_kernels.kernels.vocabulary import Head
 from tests.kernels.offline import compiling_for
 from tests.ops.qkv_cases import kernel_arguments, make_case
@@ -92,6 +92,7 @@ def decode_step_launches(card):
     call = Attention(Scoring(0.1, 50.0, -1, 0), layout)
     yield "attention by address", "pointer", partial(attention.attend, out.q.view(10, 1, 2, 256), cache, cache, call)
     norm = Norm(x[0, 0], 1e-6, 1.0)
+    yield "head norms", None, partial(head_norm.norm_and_rotate, out.q, out.k, (norm, norm), epilogue, out)
     for update, before in (None, None), (x, None), (x, norm):
         yield "add_norm", None, partial(layer.add_norm, x, update, before, norm)
     yield "add_offset", None, partial(layer.add_offset, x, addresses, index[:, 0].clone())

@@ -1,0 +1,60 @@
+"""The second half of the QKV op for families that norm q and k: the offsets come before that norm, and RoPE after."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.layer import Norm
+from ..kernels.qkv import Epilogue, Outputs
+from ..kernels.reference import qkv as reference
+from .backends import obstacle
+from .library import register
+
+
+def has_kernel(backend: str, x: Tensor) -> bool:
+    return backend != "torch" and (backend != "auto" or x.is_cuda)
+
+
+def norm_and_rotate(q: Tensor, k: Tensor, norms: tuple[Norm, Norm], cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    q, k = _op(q, k, cos, sin, *norms[0], *norms[1])
+    return q, k
+
+
+def norm_and_rotate_in_place(out: Outputs, norms: tuple[Norm, Norm], epilogue: Epilogue) -> None:
+    from ..kernels.triton import head_norm
+
+    head_norm.norm_and_rotate(out.q, out.k, norms, epilogue, out)
+
+
+def _reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> tuple[Tensor, ...]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    turn = reference.rotation(cos, sin, wide)
+    return tuple(
+        reference.rotate(torch.rms_norm(y.to(wide), y.shape[-1:], weight.to(wide) + shift, epsilon), *turn).to(y.dtype)
+        for y, (weight, epsilon, shift) in ((q, norms[:3]), (k, norms[3:]))
+    )
+
+
+def _outputs(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)
+
+
+def _run(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> tuple[Tensor, ...]:
+    if obstacle("triton", q.device, q.dtype) or not q.numel():
+        return _reference(q, k, cos, sin, *norms)
+    from ..kernels.triton import head_norm
+
+    q_out, k_out = _outputs(q, k)
+    both, epilogue = (Norm(*norms[:3]), Norm(*norms[3:])), Epilogue(q.shape[-1], cos, sin)
+    head_norm.norm_and_rotate(q.contiguous(), k.contiguous(), both, epilogue, Outputs(q_out, k_out, k_out))
+    return q_out, k_out
+
+
+_op = register(
+    "norm_and_rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor q_weight, float q_epsilon, float q_shift, "
+    "Tensor k_weight, float k_epsilon, float k_shift) -> (Tensor, Tensor)",
+    _run,
+    _outputs,
+    _reference,
+)

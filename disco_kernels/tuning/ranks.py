@@ -1,0 +1,127 @@
+"""Shares a job among the processes that ``torchrun`` started, each with a whole model of its own."""
+
+import collections
+import datetime
+import functools
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..models.sharding import works_in_lockstep
+from .examples import digest, model_digest
+
+T = TypeVar("T", bound=Sequence[Any])
+
+PATIENCE = {None: 30.0, True: 1800.0}  # seconds to wait for the other ranks, by ``distributed``
+_CALLS: collections.Counter[str] = collections.Counter()
+
+
+class Team:
+    """The ranks that share a job. With no group it is this process alone."""
+
+    def __init__(self, group: Any = None, divides: bool = True) -> None:
+        self._group = group
+        self.leads = group is None or group.rank() == 0
+        self._parts: int = group.size() if group is not None and divides else 1
+        self._part: int = group.rank() if self._parts > 1 else 0
+
+    def hides(self, progress: bool | None) -> bool | None:
+        """A progress bar's ``disable``: only the leader shows one."""
+        return True if not self.leads else None if progress is None else not progress
+
+    def share(self, items: T) -> T:
+        """This rank's run of the items. Neighbours stay together, since they tend to share prefixes."""
+        start, stop = (len(items) * part // self._parts for part in (self._part, self._part + 1))
+        return items if self._parts == 1 else items[start:stop]  # type: ignore[return-value]
+
+    def each(self, work: Callable[[], Any]) -> list[Any]:
+        """Every share's result, which must be JSON, in order. If one rank's work fails, all ranks raise."""
+        return [work()] if self._parts == 1 else self._exchange(work)
+
+    def from_leader(self, work: Callable[[], Any]) -> Any:
+        return work() if self._group is None else self._exchange(work if self.leads else lambda: None)[0]
+
+    def add_up(self, fill: Callable[[], None], tensors: Iterable[Tensor]) -> None:
+        """Lets each rank fill the contiguous CPU tensors, then replaces them by their sums over the shares."""
+        self.each(fill)
+        for tensor in tensors if self._parts > 1 else []:
+            self._group.allreduce([tensor]).wait()
+
+    def _exchange(self, work: Callable[[], Any]) -> list[Any]:
+        try:
+            message = json.dumps([work(), None])
+        except Exception as error:
+            self._gather(json.dumps([None, f"{type(error).__name__}: {error}"]))
+            raise
+        results, failures = zip(*map(json.loads, self._gather(message)), strict=True)
+        for rank, failure in enumerate(failures):
+            if failure is not None:
+                raise RuntimeError(f"rank {rank} failed with {failure}")
+        return list(results)
+
+    def _gather(self, message: str) -> list[bytes]:
+        """Not ``all_gather_object``, which unpickles what it receives."""
+        longest = torch.tensor([len(message)])
+        self._group.allreduce(longest, op=dist.ReduceOp.MAX).wait()
+        own = torch.frombuffer(bytearray(message.ljust(int(longest)).encode()), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self._group.size())]
+        self._group.allgather([parts], [own]).wait()
+        return [part.numpy().tobytes() for part in parts]
+
+
+def team_for(model: Any, job: Callable[[], Any], distributed: bool | None) -> Team:
+    """All ranks, if all of them bring the same model and ``job()``, which is JSON; otherwise this one alone."""
+    place = None if distributed is False else _place()
+    if place is None or place[2] == 1:
+        return Team()
+    store, _, size = place
+    if works_in_lockstep(model):
+        name, divides = digest(job()), False
+    else:
+        name, divides = digest([model_digest(model), job()]), True
+    _CALLS[name] += 1
+    key, deadline = f"{name}/{_CALLS[name]}", time.monotonic() + PATIENCE[distributed]
+    arrived = store.add(key, 1)
+    while arrived < size and time.monotonic() < deadline:
+        time.sleep(0.02)
+        arrived = store.add(key, 0)
+    # The first to decide does so for all, so a rank that comes late cannot wait for those that gave up.
+    if store.compare_set(f"{key}/shared", "", "yes" if arrived == size else "no") == b"yes":
+        return Team(_group(*place), divides)
+    reason = f"not all {size} ranks made this call with the same model and arguments within {PATIENCE[distributed]:g} s"
+    if distributed:
+        raise RuntimeError(reason)
+    warnings.warn(f"{reason}, so this one works alone; pass distributed=False if that is intended", stacklevel=3)
+    return Team()
+
+
+def _place() -> tuple[Any, int, int] | None:
+    """A store that all ranks reach, this one's rank, and their number."""
+    if dist.is_available() and dist.is_initialized():
+        return _prefixed(dist.distributed_c10d._get_default_store()), dist.get_rank(), dist.get_world_size()
+    # Only torchrun's agent serves a store that can be joined without the other ranks.
+    return _launchers_place() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
+
+
+@functools.cache
+def _launchers_place() -> tuple[Any, int, int]:
+    store, rank, size = next(dist.rendezvous("env://"))
+    return _prefixed(store), rank, size
+
+
+def _prefixed(store: Any) -> Any:
+    return dist.PrefixStore(f"disco_kernels/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _group(store: Any, rank: int, size: int) -> Any:
+    """A group of our own, so that the user's collectives and backend are not involved. One share can take hours."""
+    _CALLS["groups"] += 1
+    own = dist.PrefixStore(f"group/{_CALLS['groups']}", store)
+    return dist.ProcessGroupGloo(own, rank, size, datetime.timedelta(hours=24))

@@ -1,0 +1,107 @@
+"""What each rank runs: ``torchrun --nproc-per-node 2 -m tests.distributed.ranks NAME FOLDER``."""
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+import disco_kernels as dk
+from disco_kernels.ops import qkv_routes
+from disco_kernels.tuning import estimation, ranks
+from tests.models.test_families import check_generation, check_logits
+from tests.support import ALL_FAMILIES, assert_same, hooked, random_steering, tiny_model, tiny_tokenizer, tokens
+
+RANK = int(os.environ["RANK"])
+PAIRS = dk.Pairs(dk.Pair(f"Q{i}", "ab"[i % 2] + "yy", f"n{'xz'[i % 3 == 0]}x") for i in range(14))
+QUICK = {"quick": True, "limit": 0.5, "max_new_tokens": 4}
+
+
+@dataclasses.dataclass
+class Counting:
+    pairs: int = 0
+    name = "preference"
+
+    def __call__(self, bench, pairs):
+        self.pairs += len(pairs)
+        return dk.Preference()(bench, pairs)
+
+
+def whole_job(model, journal=None, **options):
+    tokenizer, scorer = tiny_tokenizer(), Counting()
+    steering = dk.estimate(model, tokenizer, PAIRS[:5], validation=PAIRS[5:11], spaces=dk.SPACES, **options)
+    tuned = dk.search(model, tokenizer, steering, PAIRS[5:11], scorer=scorer, journal=journal, **QUICK, **options)
+    return (
+        tuned,
+        scorer.pairs,
+        dk.evaluate(model, tokenizer, tuned, PAIRS[11:], answered_pairs=1, max_new_tokens=4, **options),
+    )
+
+
+def assert_same_job(ours, truth):
+    assert_same(ours[0].vectors, truth[0].vectors)
+    torch.testing.assert_close([ours[0].accuracy, ours[0].masks], [truth[0].accuracy, truth[0].masks], rtol=0, atol=0)
+    assert (ours[0].strengths, ours[0].trials, ours[2]) == (truth[0].strengths, truth[0].trials, truth[2])
+
+
+def shared_work(folder):
+    model, journal = tiny_model("gemma2"), folder / "journal"
+    alone = whole_job(model, distributed=False)
+    with mock.patch.object(estimation, "last_token_activations", wraps=dk.last_token_activations) as reading:
+        shared = whole_job(model, journal)
+    assert_same_job(shared, alone)
+    assert shared[1] * 2 == alone[1] and [len(call.args[1]) for call in reading.call_args_list] == [5, 6]
+
+    dist.init_process_group("gloo")  # with the user's own group, too
+    resumed = whole_job(model, journal)
+    assert_same_job(resumed, alone)
+    assert resumed[1] == 0
+
+    class Failing(Counting):
+        def __call__(self, bench, pairs):
+            return super().__call__(bench, pairs) if RANK == 0 else 1 / 0
+
+    with pytest.raises((RuntimeError, ZeroDivisionError), match="division by zero"):
+        dk.evaluate(model, tiny_tokenizer(), alone[0], PAIRS[11:], scorer=Failing())
+
+    ranks.PATIENCE[None] = 0.2
+    own = dk.estimate(model, tiny_tokenizer(), PAIRS[RANK::2], distributed=False)
+    with pytest.warns(UserWarning, match="works alone"):
+        assert_same(dk.estimate(model, tiny_tokenizer(), PAIRS[RANK::2]).vectors, own.vectors)
+
+
+def tensor_parallel(folder):
+    for family in ALL_FAMILIES:
+        truth_model = tiny_model(family, vocab_size=98, **{"attention_bias": True} if family == "llama" else {})
+        model = AutoModelForCausalLM.from_pretrained(folder / family, tp_plan="auto")
+        with torch.no_grad():
+            with mock.patch.object(qkv_routes, "qkv_steer_into", wraps=qkv_routes.qkv_steer_into) as kernel:
+                check_logits(dk.patch(model, "triton"), truth_model)
+            assert kernel.call_args.args[2][0].shape == (2 * 32, 48)  # this rank's two heads
+            check_generation(dk.unpatch(model), truth_model)
+        gradients, ids = [], tokens(2, 5)
+        for each, steer in (model, dk.steer), (truth_model, hooked):
+            steering = random_steering(truth_model)
+            steering.vectors["q"].requires_grad_()
+            with steer(each, steering, q=1.0):
+                each(ids, labels=ids).loss.backward()
+            gradients.append(steering.vectors["q"].grad)
+        assert_same(*gradients)
+    assert_same_job(whole_job(model, folder / "journal"), whole_job(truth_model, distributed=False))
+    for view in (
+        lambda m: dk.NormedLens(m).read(ids).kl,
+        lambda m: dk.value_tokens(m, steering).promoted_logits,
+        lambda m: dk.attention_shift(m, ids[0], steering, q=1).after,
+    ):
+        assert_same(view(model), view(truth_model))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    Path(sys.argv[2], f"rank{RANK}.json").write_text(json.dumps("passed"))
