@@ -27,7 +27,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# steering-vectors asks for an older Transformers, but runs on this one.
 bench: $(VENV)/.dev
+	$(INSTALL) --no-deps steering-vectors
 	$(BIN)/pytest benchmarks $(ARGS)
 
 # Without the caching allocator, a stray access cannot land in a neighbouring tensor unnoticed.

@@ -2,34 +2,24 @@
 
 import csv
 import datetime
-from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.peers import DEVICE, DTYPE
+from benchmarks.publish import RESULTS, publish
 from disco_kernels.ops.selfcheck import describe_machine
 from disco_kernels.timing import Race
 
-RESULTS = Path(__file__).with_name("results")
 COLUMNS = [
-    "case",
-    "contender",
-    "seconds",
-    "spread",
-    "note",
-    "device",
-    "dtype",
-    "torch",
-    "triton",
-    "transformers",
-    "date",
-]
+    "case", "contender", "role", "seconds", "spread", "ratio", "margin", "note", "device", "dtype", "torch", "triton",
+    "transformers", "date",
+]  # fmt: skip
 ROWS = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--record", action="store_true", help="write the figures to benchmarks/results/")
+    parser.addoption("--record", action="store_true", help="write the figures to benchmarks/results/ and the docs")
 
 
 def pytest_collection_modifyitems(items):
@@ -51,9 +41,10 @@ def report(request):
     """Adds a figure to this benchmark's rows."""
     machine = describe_machine(DEVICE) | {"dtype": str(DTYPE).removeprefix("torch."), "date": datetime.date.today()}
 
-    def add(contender, seconds, spread=0.0, note=""):
-        row = {"case": request.node.name.removeprefix("test_"), "contender": contender, "note": note}
-        row |= {"seconds": f"{seconds:.4g}", "spread": f"{spread:.3f}"}
+    def add(contender, seconds, spread=0.0, note="", role="beside", ratio=(1.0, 0.0)):
+        row = {"case": request.node.name.removeprefix("test_"), "contender": contender, "role": role, "note": note}
+        row |= {"seconds": f"{seconds:.4g}", "spread": f"{spread:.3f}", "ratio": f"{ratio[0]:.4f}"}
+        row |= {"margin": f"{ratio[1]:.4f}"}
         ROWS.setdefault(request.path.stem.removeprefix("test_"), []).append(row | machine)
 
     return add
@@ -61,31 +52,37 @@ def report(request):
 
 @pytest.fixture
 def race(benchmark, report):
-    """Ours goes first. Each contender makes ``calls`` calls, and ``note`` turns seconds into a rate."""
+    """Ours goes first, and the rest are peers unless ``beside`` names them: variants of ours, and limits.
 
-    def run(contenders, rounds=25, calls=1, graphs=True, note=lambda seconds: ""):
-        timer = Race(contenders, DEVICE, graphs)
+    Each contender makes ``calls`` calls, and ``note`` turns seconds into a rate. Ratios are to the first contender,
+    or to the one that ``bases`` gives. With ``seconds``, there are as many rounds as fit, and at least ``rounds``.
+    """
+
+    def run(contenders, rounds=25, calls=1, graphs=True, note=lambda seconds: "", beside=(), bases=None, seconds=0):
+        timer, first = Race(contenders, DEVICE, graphs), next(iter(contenders))
         benchmark.pedantic(timer.round, rounds=rounds)
+        for _ in range(min(2000, int(seconds / sum(timing.seconds for timing in timer.results().values()))) - rounds):
+            timer.round()
         for name, timing in timer.results().items():
-            benchmark.extra_info[name] = seconds = timing.seconds / calls
-            report(name, seconds, timing.spread, note(seconds))
+            benchmark.extra_info[name] = each = timing.seconds / calls
+            role = "ours" if name == first else "beside" if name.startswith(tuple(beside)) else "peer"
+            report(name, each, timing.spread, note(each), role, timer.ratio(name, (bases or {}).get(name, first)))
 
     return run
 
 
 def pytest_terminal_summary(terminalreporter, config):
     for subject, rows in ROWS.items():
-        terminalreporter.section(f"{subject}: time, spread, and time over the first contender's")
-        firsts = {}
+        terminalreporter.section(f"{subject}: time, and its ratio to the first contender's")
         for row in rows:
-            seconds = float(row["seconds"])
-            ratio = seconds / firsts.setdefault(row["case"], seconds)
             terminalreporter.line(
-                f"{row['case']:46} {row['contender']:26} {seconds * 1e3:11.4f} ms "
-                f"±{float(row['spread']):5.1%} {ratio:6.2f}x  {row['note']}"
+                f"{row['case']:40} {row['contender']:26} {float(row['seconds']) * 1e3:11.4f} ms "
+                f"{float(row['ratio']):7.3f}x ±{float(row['margin']):.3f}  {row['note']}"
             )
         if config.getoption("record"):
             _record(RESULTS / f"{subject}.csv", rows)
+    if config.getoption("record"):
+        publish()
 
 
 def _record(path, rows):

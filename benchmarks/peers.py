@@ -8,27 +8,39 @@ import torch
 from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig
 
 import disco_kernels as dk
-from disco_kernels.ops.selfcheck import SHAPES
+from disco_kernels.ops import selfcheck
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODELS = list(SHAPES) if DEVICE.type == "cuda" else ["smollm"]
+ON_GPU = DEVICE.type == "cuda"
+MODELS = ["llama-8b", "gemma-9b"] if ON_GPU else ["smollm"]
+# The kernels' tiles follow the first two. Nothing was tuned to the others.
+SHAPES = selfcheck.SHAPES | {
+    "llama-1b": dk.Geometry(layers=16, hidden=2048, heads=32, kv_heads=8, head_dim=64),
+    "gemma-2b": dk.Geometry(layers=26, hidden=2304, heads=8, kv_heads=4, head_dim=256),
+    "llama-70b": dk.Geometry(layers=80, hidden=8192, heads=64, kv_heads=8, head_dim=128),
+}
+UNTUNED = ["llama-1b", "gemma-2b", "llama-70b"]
+_MLP_WIDTHS = {"llama-8b": 14_336, "gemma-9b": 14_336, "llama-1b": 8192, "gemma-2b": 9216, "llama-70b": 28_672}
 
 
 @functools.lru_cache(maxsize=1)
-def load(name):
+def load(name, layers=None):
     """SmolLM2, or random weights in a real shape. Gemma's attention is eager, since SDPA has no softcap."""
     if name == "smollm":
-        return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=DTYPE).to(DEVICE).eval()
+        model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=DTYPE).to(DEVICE).eval()
+        model.model.layers = model.model.layers[:layers]
+        model.config.update({"num_hidden_layers": len(model.model.layers), "max_position_embeddings": 65_536})
+        return model
     shape = SHAPES[name]
     family, vocabulary, attention = (
         (LlamaConfig, 128_256, "sdpa") if "llama" in name else (Gemma2Config, 256_000, "eager")
     )
     config = family(
-        hidden_size=shape.hidden, num_hidden_layers=shape.layers, num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads, head_dim=shape.head_dim, intermediate_size=14_336, vocab_size=vocabulary,
-        max_position_embeddings=131_072,
+        hidden_size=shape.hidden, num_hidden_layers=layers or shape.layers, num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads, head_dim=shape.head_dim, intermediate_size=_MLP_WIDTHS[name],
+        vocab_size=vocabulary if ON_GPU else 1000, max_position_embeddings=131_072,
     )  # fmt: skip
     with DEVICE:
         return AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation=attention).eval()

@@ -9,14 +9,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE
-from disco_kernels.ops.selfcheck import SHAPES, SOFTCAPS, attention_inputs
+from benchmarks.peers import DEVICE, DTYPE, ON_GPU, SHAPES, UNTUNED
+from disco_kernels.ops.selfcheck import attention_inputs, eager_attention
 
-pytestmark = pytest.mark.gpu
+SOFTCAPS = {name: 50.0 for name in SHAPES if "gemma" in name}
 UNSTEERED = {"q_offset": None, "v_offset": None}
 BACKENDS = ["auto", "triton"] + ["flash-attn"] * (importlib.util.find_spec("flash_attn") is not None)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "tokens"), [(16, 512), (4, 2048), (3, 1111), (1, 8192)])
 @pytest.mark.parametrize("name", SHAPES)
 def test_prefill(race, name, batch, tokens):
@@ -36,9 +37,14 @@ def test_prefill(race, name, batch, tokens):
     contenders["FlexAttention"] = lambda: flex(q, k, v, score_mod=capped, block_mask=causal, enable_gqa=True)
     contenders["cuDNN, no cap" if cap else "cuDNN"] = cudnn
     operations = 2 * batch * shape.heads * tokens**2 * shape.head_dim
-    race(contenders, note=lambda seconds: f"{operations / seconds / 1e12:.0f} TFLOP/s")
+    race(
+        contenders,
+        note=lambda seconds: f"{operations / seconds / 1e12:.0f} TFLOP/s",
+        beside=("triton", "cuDNN, no cap"),
+    )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "tokens"), [(64, 2048), (1, 32768), (7, 5000)])
 @pytest.mark.parametrize("name", SHAPES)
 def test_decode(race, name, batch, tokens):
@@ -57,4 +63,23 @@ def test_decode(race, name, batch, tokens):
         table = torch.randperm(batch * tokens // 64, device=DEVICE).int().view(batch, -1)
         contenders["triton, paged"] = lambda: attend(**inputs | pages | UNSTEERED, block_table=table, backend="triton")
     contenders["reading the same bytes"] = same_bytes.sum
-    race(contenders, note=lambda seconds: f"{same_bytes.nbytes / seconds / 1e12:.2f} TB/s")
+    race(
+        contenders, note=lambda seconds: f"{same_bytes.nbytes / seconds / 1e12:.2f} TB/s", beside=("triton", "reading")
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16"] if ON_GPU else ["float32"])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 777, 777), (3, 1, 1501)])
+@pytest.mark.parametrize("name", UNTUNED)
+def test_untuned(race, name, batch, queries, keys, dtype):
+    """With offsets. SDPA has no softcap, so Gemma's peer is eager attention."""
+    inputs = attention_inputs(
+        SHAPES[name], batch, queries, keys, SOFTCAPS.get(name, 0.0), DEVICE, getattr(torch, dtype)
+    )
+
+    def sdpa(q, k, v, q_offset, v_offset, **_):
+        heads_first = (t.transpose(1, 2) for t in (q + q_offset.to(q), k, v + v_offset.to(v)))
+        return F.scaled_dot_product_attention(*heads_first, is_causal=queries > 1, enable_gqa=True)
+
+    label, peer = ("eager", eager_attention) if name in SOFTCAPS else ("SDPA", sdpa)
+    race({"auto": lambda: dk.ops.flash_attn_func(**inputs), label: lambda: peer(**inputs)}, 7, seconds=2)

@@ -10,9 +10,7 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, MODELS, load, prompts, random_steering, twin, with_hooks
-
-ON_GPU = DEVICE.type == "cuda"
+from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts, random_steering, twin, with_hooks
 
 
 def exactly(new, ids):
@@ -30,16 +28,15 @@ def ours(model, arguments, steering=None, **strengths):
     return run
 
 
-@pytest.mark.parametrize("batch", [1, 100 if ON_GPU else 8])
+@pytest.mark.parametrize("batch", [1, 100 if ON_GPU else 7])
 @pytest.mark.parametrize("name", MODELS)
 def test_decode(race, name, batch):
     """A whole call, divided by its new tokens."""
-    model, new = load(name), 256 if ON_GPU else 32
+    model, new = load(name), 256 if ON_GPU else 16
     steering, arguments = random_steering(model), exactly(new, prompts(batch, 64 if ON_GPU else 16))
     patched, hooked = dk.patch(twin(model)), with_hooks(model, steering)
     contenders = {
         "steered": ours(patched, arguments, steering, q=1.0, v=1.0),
-        "unsteered": ours(patched, arguments),
         "hooks": lambda: hooked.generate(**arguments),
     }
     if ON_GPU:
@@ -50,7 +47,7 @@ def test_decode(race, name, batch):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_first_token(race, name):
-    model, arguments = load(name), exactly(1, prompts(1, 4096 if ON_GPU else 512))
+    model, arguments = load(name), exactly(1, prompts(1, 4096 if ON_GPU else 333))
     steering = random_steering(model)
     hooked = with_hooks(model, steering)
     steered = ours(dk.patch(twin(model)), arguments, steering, q=1.0, v=1.0)
@@ -69,7 +66,7 @@ def test_sweep(race, name):
             hooked.generate(**exactly(new, part))
 
     contenders = {"steered": ours(dk.patch(twin(model)), exactly(new, ids), steering, q=strengths, v=strengths)}
-    for rows in (count, len(ids) // 2, len(ids)):
+    for rows in (count, len(ids) // 2, len(ids)) if ON_GPU else (len(ids),):
         try:
             hooks(rows)
         except torch.OutOfMemoryError:
@@ -86,7 +83,7 @@ def test_256_steerings(race, name):
     steerings = [random_steering(model) for _ in range(256)]
     with dk.steer(many, steerings, q=1.0, v=1.0), dk.steer(one, steerings[0], q=1.0, v=1.0):
         models = {"unsteered": plain, "one steering": one, "256 steerings": many}
-        race({label: ours(each, arguments) for label, each in models.items()}, 9, graphs=False)
+        race({label: ours(each, arguments) for label, each in models.items()}, 9, graphs=False, beside=models)
 
 
 @pytest.mark.gpu

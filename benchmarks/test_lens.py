@@ -5,13 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, MODELS, load, peak_bytes, prompts
+from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, peak_bytes, prompts
 from disco_kernels.lenses.training import Trainer
 from disco_kernels.lenses.translators import Translators
 from disco_kernels.models.unembedding import plain_head
 from disco_kernels.ops import vocabulary
-
-ON_GPU = DEVICE.type == "cuda"
 
 
 def log_probabilities(model, normed):
@@ -24,7 +22,7 @@ def with_memory(race, contenders, rounds):
     race(contenders, rounds, graphs=False, note=lambda _: next(notes))
 
 
-@pytest.mark.parametrize("tokens", [23, 1024 if ON_GPU else 200])
+@pytest.mark.parametrize("tokens", [7, 1024 if ON_GPU else 101])
 @pytest.mark.parametrize("name", MODELS)
 def test_read(race, name, tokens):
     model, ids = load(name), prompts(1, tokens)

@@ -6,12 +6,11 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE
+from benchmarks.peers import DEVICE, DTYPE, ON_GPU, SHAPES, UNTUNED
 from disco_kernels.kernels.cards import card_of
 from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
-from disco_kernels.ops.selfcheck import SHAPES, qkv_inputs
+from disco_kernels.ops.selfcheck import qkv_inputs
 
-pytestmark = pytest.mark.gpu
 LAYERS = 8
 
 
@@ -27,8 +26,9 @@ def over(layers, function, **changes):
     return lambda: [function(**inputs | changes) for inputs in layers]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 2, 4, 16, 64, 128, 256, 512, 2048, 8192])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["llama-8b", "gemma-9b"])
 def test_qkv(race, shape, tokens):
     layers = [qkv_inputs(SHAPES[shape], tokens, DEVICE, DTYPE) for _ in range(LAYERS)]
     flat = [each | {name: each[name].flatten().to(DTYPE) for name in ("q_offset", "v_offset")} for each in layers]
@@ -47,12 +47,14 @@ def test_qkv(race, shape, tokens):
     race(
         contenders,
         calls=LAYERS,
+        beside=("auto", "one bare", "triton", "cublas", "cuda"),
         note=lambda seconds: f"{packed[0]['weight'].nbytes / seconds / 1e12:.2f} TB/s of weights",
     )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [16, 64, 128, 256, 512, 2048])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["llama-8b", "gemma-9b"])
 def test_tiles(race, shape, tokens):
     """Every tile of this card at every size: the figures from which to revise the tables."""
     from disco_kernels.kernels.triton import qkv
@@ -66,4 +68,15 @@ def test_tiles(race, shape, tokens):
         out = Outputs.empty(inputs["x"], [len(weight) for weight in weights], head_dim)
         calls.append({"x": inputs["x"], "weights": weights, "biases": NONE, "epilogue": epilogue, "out": out})
     tiles = [t for _, t in qkv.tiles_for(card_of(DEVICE), DTYPE) if t.load != "tma" or t.columns % head_dim == 0]
-    race({" ".join(map(str, tile)): over(calls, qkv.qkv_steer, tile=tile) for tile in tiles}, calls=LAYERS)
+    race({" ".join(map(str, tile)): over(calls, qkv.qkv_steer, tile=tile) for tile in tiles}, calls=LAYERS, beside=[""])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"] if ON_GPU else ["float32"])
+@pytest.mark.parametrize("tokens", [1, 7, 333, 3001] if ON_GPU else [1, 7, 333])
+@pytest.mark.parametrize("shape", UNTUNED)
+def test_untuned(race, shape, tokens, dtype):
+    count = LAYERS if ON_GPU else 1
+    layers = [qkv_inputs(SHAPES[shape], tokens, DEVICE, getattr(torch, dtype)) for _ in range(count)]
+    flat = [each | {name: each[name].flatten().to(each["x"]) for name in ("q_offset", "v_offset")} for each in layers]
+    contenders = {"auto": over(layers, dk.ops.qkv_steer), "hooks": over(flat, hooks)}
+    race(contenders | {"compiled hooks": over(flat, torch.compile(hooks, dynamic=False))}, 7, count, seconds=2)

@@ -10,7 +10,7 @@ from benchmarks.peers import DEVICE, MODELS, load, prompts, random_steering, twi
 @pytest.mark.parametrize("name", MODELS)
 def test_behind_a_primer(race, name):
     """Each sequence is a 400-token primer, a question of 40 tokens and an answer of 8."""
-    model, (count, batches) = load(name), (171, [19, 57]) if DEVICE.type == "cuda" else (16, [2, 8])
+    model, (count, batches) = load(name), (171, [19, 57]) if DEVICE.type == "cuda" else (16, [2])
     ids = torch.cat([prompts(1, 400).expand(count, -1), prompts(count, 48)], dim=1)
     steering, patched, sequences = random_steering(model), dk.patch(twin(model)), ids.tolist()
     hooked = with_hooks(model, steering)

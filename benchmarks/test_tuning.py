@@ -11,11 +11,10 @@ import torch
 from transformers import AutoTokenizer
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, MODELS, SMOLLM, load, random_steering, twin, with_hooks
+from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, SMOLLM, load, random_steering, twin, with_hooks
 from disco_kernels.tuning.examples import encode
 from disco_kernels.tuning.scorers import after
 
-ON_GPU = DEVICE.type == "cuda"
 WORDS = ["time", "people", "water", "country", "world", "school", "house", "story", "money", "night", "city", "book"]
 
 
@@ -59,7 +58,7 @@ def test_estimate(race, tokenizer, name):
                 hooked.model(ids, use_cache=False)
 
     contenders = {"estimate": lambda: dk.estimate(patched, tokenizer, pairs)}
-    contenders |= {f"hooks, {n} rows a batch": lambda n=n: hooks(n) for n in ((128, 512) if ON_GPU else (8, 20))}
+    contenders |= {f"hooks, {n} rows a batch": lambda n=n: hooks(n) for n in ((128, 512) if ON_GPU else (8,))}
     race(contenders, 2, graphs=False, note=lambda _: f"{len(pairs.positives) + len(pairs.negatives)} examples")
 
 
@@ -77,7 +76,13 @@ def test_ten_times_the_examples(race, tokenizer, name):
         peaks.append(f"{len(pairs.positives) + len(pairs.negatives)} examples{peak}")
 
     notes = iter(range(2))
-    race({n: lambda p=p: estimate(p) for n, p in sets.items()}, 2, graphs=False, note=lambda _: peaks[next(notes)])
+    race(
+        {n: lambda p=p: estimate(p) for n, p in sets.items()},
+        2,
+        graphs=False,
+        note=lambda _: peaks[next(notes)],
+        beside=sets,
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -100,3 +105,48 @@ def test_multiple_choice_sweep(race, tokenizer, name):
     contenders = {"steered": lambda: scorer(bench, pairs)}
     contenders |= {f"hooks, {n} rows a batch": lambda n=n: hooks(n) for n in ((19, 57) if ON_GPU else (2,))}
     race(contenders, 2, graphs=False, note=lambda _: f"{len(pairs)} questions")
+
+
+class HookedPreference:
+    """The default scorer as a steering library would run it: hooks, and padded batches, one candidate at a time."""
+
+    name, procedure = "preference", "dense"
+
+    def __call__(self, bench, pairs):
+        examples, grades = encode(bench.model, bench.tokenizer, [(p.prompt, a) for p in pairs for a in p[1:]]), []
+        for candidate in bench.candidates:
+            offsets = candidate and {
+                s: candidate.vectors[s] * candidate.masks[s][..., None] * value
+                for s, value in candidate.strengths.items()
+            }
+            hooked, means = with_hooks(self.model, dk.Steering(offsets)) if candidate else self.model, []
+            for first in range(0, len(examples), rows := 128 if ON_GPU else 8):
+                part = examples[first : first + rows]
+                ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(e.tokens) for e in part], batch_first=True).to(
+                    DEVICE
+                )
+                for hidden, own, (tokens, start) in zip(hooked.model(ids, use_cache=False)[0], ids, part, strict=True):
+                    logs = hooked.lm_head(hidden[start - 1 : len(tokens) - 1]).float().log_softmax(-1)
+                    means.append(logs.gather(1, own[start : len(tokens), None]).mean())
+            grades.append((torch.stack(means[0::2]) > torch.stack(means[1::2])).float().tolist())
+        return grades
+
+
+class Preference(dk.Preference):
+    procedure = "dense"
+
+
+@pytest.mark.parametrize("job", ["search", "evaluate"])
+@pytest.mark.parametrize("name", MODELS)
+def test_job(race, tokenizer, name, job):
+    """The same procedure with our scorer and with hooks. A CPU runs six of SmolLM2's layers."""
+    model, pairs, peer = load(name, None if ON_GPU else 6), questions(101 if ON_GPU else 5), HookedPreference()
+    peer.model, patched, steering = model, dk.patch(twin(model)), random_steering(model).at(q=1.0, v=1.0)
+    steering.accuracy["v"] = torch.rand(steering.masks["v"].shape)
+
+    def run(scorer):
+        if job == "search":
+            return lambda: dk.search(patched, tokenizer, steering, pairs, method="disco-v", scorer=scorer, quick=True)
+        return lambda: dk.evaluate(patched, tokenizer, steering, pairs, scorer=scorer, answered_pairs=0)
+
+    race({"ours": run(Preference()), "hooks": run(peer)}, 3, graphs=False)

@@ -17,11 +17,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def partial_beside(path: Path) -> Path:
-    """A free name in the same folder, from which a rename is atomic."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
-    return path.with_name(f".{uuid.uuid4().hex}.partial")
+def check_folder(path: Path) -> None:
+    if not (folder := path.resolve().parent).is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {folder} does not exist")
 
 
 def flush(path: Path) -> None:
@@ -43,45 +41,62 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _workplace(path: Path) -> Iterator[Path]:
+    """A free name in a hidden folder beside ``path``, from which a rename is atomic.
+
+    The folder's name is fixed, so that the next writer removes what a killed one left in it.
+    """
+    check_folder(path)
+    target, name = path.resolve(), uuid.uuid4().hex
+    fixed, own = target.with_name(f".{target.name[:60]}.partial"), target.with_name(f".{name}.partial")
+    with naming_failures(path), contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, own, ignore_errors=True)
+        try:
+            fixed.mkdir(exist_ok=True)
+            stack.enter_context(FileLock(fixed / "lock").acquire(blocking=False))
+            for stale in fixed.glob("work-*"):
+                shutil.rmtree(stale)
+            (folder := fixed / f"work-{name}").mkdir()
+            stack.callback(_move_away, fixed, own)
+        except (Timeout, FileExistsError, FileNotFoundError):  # another writer has it, or is just leaving
+            (folder := own).mkdir()
+        yield folder / "partial"
+
+
+def _move_away(folder: Path, to: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rename(to)
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a file to write, which takes the place of ``path`` once it is whole."""
-    target = path.resolve()
-    partial = partial_beside(target)
-    try:
-        with naming_failures(path):
-            partial.touch()
-            mode = (target if target.is_file() else partial).stat().st_mode
-            yield partial
-            flush(partial)
-            partial.chmod(mode)  # safetensors makes its files private, and a private file must stay so
-            partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with _workplace(path) as partial:
+        partial.touch()
+        mode = (path if path.is_file() else partial).stat().st_mode
+        yield partial
+        flush(partial)
+        partial.chmod(mode)  # safetensors makes its files private, and a private file must stay so
+        partial.replace(path.resolve())
 
 
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which becomes ``path`` once it is whole. It clears what a killed writer left."""
+    """Yields a folder to fill, which becomes ``path`` once it is whole."""
     target = path.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise FileExistsError(f"{path} exists and is not an empty folder; it was kept")
-    workplace = partial_beside(target).with_name(f".{target.name}.partial")
-    workplace.mkdir(exist_ok=True)
-    try:
-        lock = FileLock(workplace / "lock").acquire(blocking=False)
-    except Timeout:
-        raise FileExistsError(f"another process is writing {path}") from None
-    try:
-        with lock, naming_failures(path):
-            shutil.rmtree(partial := workplace / "folder", ignore_errors=True)
-            partial.mkdir()
-            yield partial
-            for file in filter(Path.is_file, partial.rglob("*")):
-                flush(file)
-                file.chmod(partial.stat().st_mode & 0o666)  # a server may run as another user
-            partial.replace(target)
-    finally:
-        shutil.rmtree(workplace, ignore_errors=True)
+    if target == Path.cwd() or os.path.ismount(target):
+        raise ValueError(f"{path} is the current folder or a mount point, and cannot be replaced; name one inside it")
+    with _workplace(path) as partial:
+        partial.mkdir()
+        if target.exists():
+            shutil.copymode(target, partial)
+        yield partial
+        for file in filter(Path.is_file, partial.rglob("*")):
+            flush(file)
+            file.chmod(partial.stat().st_mode & 0o666)  # a server may run as another user
+        partial.replace(target)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -135,7 +150,7 @@ class TensorFormat:
                 metadata = opened.metadata() or {}
                 self._check_header(path, metadata)
                 yield opened, {name: json.loads(metadata[name]) for name in self.fields}
-        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+        except (SafetensorError, KeyError, RecursionError, json.JSONDecodeError) as error:
             raise ValueError(f"{path} is not a {self.noun} file, or is cut short or damaged: {error}") from error
 
     def _check_header(self, path: Path, metadata: Mapping[str, str]) -> None:

@@ -1,5 +1,6 @@
 """The one timer behind ``disco-kernels check`` and the benchmarks."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -23,7 +24,7 @@ class Race:
     def __init__(
         self, contenders: Mapping[str, Callable[[], object]], device: torch.device, graphs: bool = True
     ) -> None:
-        self._device = device
+        self._device, self._order = device, random.Random(0)
         self._graphs = graphs and device.type == "cuda"
         self._samples: dict[str, list[float]] = {name: [] for name in contenders}
         self._runs = {name: self._prepare(run) for name, run in contenders.items()}
@@ -40,9 +41,8 @@ class Race:
         return graph.replay
 
     def round(self) -> None:
-        names = list(self._runs)
-        first = len(self._samples[names[0]]) % len(names)  # nobody always follows the same contender
-        for name in names[first:] + names[:first]:
+        # Shuffled, so that nobody always follows the same contender.
+        for name in self._order.sample(list(self._runs), len(self._runs)):
             self._samples[name].append(self._time(self._runs[name]))
 
     def _time(self, run: Callable[[], object]) -> float:
@@ -71,6 +71,12 @@ class Race:
             low, median, high = statistics.quantiles(samples, method="inclusive")
             results[name] = Timing(median, (high - low) / median)
         return results
+
+    def ratio(self, name: str, base: str) -> tuple[float, float]:
+        """The median of the rounds' own ratios, which cancels drift, and the half-width of its 95% interval."""
+        ratios = [a / b for a, b in zip(self._samples[name], self._samples[base], strict=True)]
+        low, median, high = statistics.quantiles(ratios, method="inclusive")
+        return median, 1.57 * (high - low) / len(ratios) ** 0.5  # a box plot's notch
 
     def run(self, rounds: int) -> dict[str, Timing]:
         for _ in range(rounds):

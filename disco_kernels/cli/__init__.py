@@ -1,12 +1,15 @@
 """The ``disco-kernels`` command. Each subcommand imports what it needs only when it runs, so ``--help`` is quick."""
 
 import argparse
+import contextlib
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from . import check, demo, estimate, evaluate, export, generate, info, lens, lens_diagnose, lens_train, search
+from .shared import leads
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,16 +20,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         name = command.__name__.rpartition(".")[2].replace("_", " ")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, shares_work=command in (estimate, search, evaluate))
     words = list(sys.argv[1:] if arguments is None else arguments)
     at = words[:1] == ["--traceback"]
     if " ".join(words[at : at + 2]) in commands.choices:  # argparse has no commands of two words
         words[at : at + 2] = [" ".join(words[at : at + 2])]
     options = parser.parse_args(words)
-    # A polite kill unwinds as Ctrl-C does, so that partial files go and a training is saved.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not leads() and not options.shares_work:
+        return 0
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _ending_as_on_ctrl_c():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             return int(options.run(options))
     except KeyboardInterrupt:
@@ -36,8 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         _say("error", error)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def _ending_as_on_ctrl_c() -> Iterator[None]:
+    """A polite kill unwinds, so that partial files go and a training is saved. Only the main thread gets signals."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
 
 
 def _say(kind: str, message: object) -> None:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from .files import add_pairs_arguments, read_pairs
+from .files import add_pairs_arguments, load_steering, read_pairs
 from .scoring import add_scorer_arguments, print_evaluation, scorers_of
 from .shared import add_json_argument, add_model_arguments, leads, load_model, model_name, under_torchrun
 
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
 
     pairs, steerings, scorers = (
         read_pairs(options),
-        [dk.Steering.load(p) for p in options.steerings],
+        [load_steering(options, p) for p in options.steerings],
         scorers_of(options),
     )
     model, tokenizer = load_model(options, model_name(options, steerings[0]))

@@ -43,11 +43,19 @@ def add_strength_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_steering(options: argparse.Namespace) -> Steering:
-    """With the strengths to use stored in it."""
+def load_steering(options: argparse.Namespace, name: str) -> Steering:
     from ..steering import Steering
 
-    steering = Steering.load(options.steering)
+    if name.lower().endswith(".gguf") and options.model:  # it does not say how many layers there are
+        from transformers import AutoConfig
+
+        return Steering.load(name, layers=AutoConfig.from_pretrained(options.model).get_text_config().num_hidden_layers)
+    return Steering.load(name)
+
+
+def read_steering(options: argparse.Namespace) -> Steering:
+    """With the strengths to use stored in it."""
+    steering = load_steering(options, options.steering)
     steering = steering.at(**dict(options.strength)) if options.strength else steering
     if not steering.strengths:
         raise ValueError(f"{options.steering} stores no strengths: pass some, such as --strength v=0.5")
@@ -55,7 +63,7 @@ def read_steering(options: argparse.Namespace) -> Steering:
 
 
 def add_force_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace output files that exist")
+    parser.add_argument("--force", action="store_true", help="replace output files that exist, but never a folder")
 
 
 def check_outputs(options: argparse.Namespace, outputs: list[Path], inputs: list[Path | None]) -> None:

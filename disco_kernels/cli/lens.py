@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ..report.grids import Grid
     from ..steering import Steering
 
-_CELL_WIDTH = 12
+_CELL_WIDTH = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,13 +94,20 @@ def _head_tables(options: argparse.Namespace, model: Any, tokenizer: Any, ids: l
 
 def _print_grid(grid: Grid) -> None:
     """In as many blocks of tokens as the terminal's width needs."""
+    from rich.cells import cell_len
     from rich.table import Table
     from rich.text import Text
 
     out = console()
     out.print(f"{grid.title}, shaded by {grid.measure}" + "; * is a changed token" * (grid.title == "Steered"))
-    width = max(1, (out.width - 7) // (_CELL_WIDTH + 2))
-    for first in range(0, len(grid.tokens), width):
+    first = 0
+    while first < len(grid.tokens):
+        width, room = 0, out.width - 7
+        for place in range(first, len(grid.tokens)):
+            shown = [grid.tokens[place], *("*" + cells[place].top[0][0] for cells in grid.rows.values())]
+            if (room := room - 2 - min(_CELL_WIDTH, max(map(cell_len, shown)))) < 0 and width:
+                break
+            width += 1
         table = Table("layer", box=None)
         for token in grid.tokens[first : first + width]:
             table.add_column(Text(token), max_width=_CELL_WIDTH, no_wrap=True)
@@ -111,3 +118,4 @@ def _print_grid(grid: Grid) -> None:
             ]
             table.add_row(layer, *texts)
         out.print(table, "")
+        first += width

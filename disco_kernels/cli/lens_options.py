@@ -16,7 +16,7 @@ def add_place_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--at",
         choices=["residual", "post_attn"],
-        help="each layer's output (the default), or the stream before its MLP",
+        help="a layer's output or its MLP's input stream (default: the first, or a lens file's)",
     )
 
 
@@ -48,17 +48,16 @@ def lens_files(options: argparse.Namespace) -> list[Path | None]:
 def lenses_of(options: argparse.Namespace, model: Any, default: list[str]) -> dict[str, Lens]:
     from ..lenses import LogitLens, NormedLens, TunedLens
 
+    names = list(dict.fromkeys(options.lens or default))
+    variant = {"p": options.p_norm, "only_above_one": options.only_above_one, "power": options.power}
+    if "normed" not in names and tuple(variant.values()) != (2, False, 1):
+        raise ValueError("--p-norm, --only-above-one and --power need --lens normed")
+    tuned = {n: TunedLens.load(model, n, same_weights=not options.other_weights) for n in names if n not in _KINDS}
+    at = options.at or next((lens.at for lens in tuned.values()), "residual")
+    found: dict[str, Lens] = {"logit": LogitLens(model, at=at), "normed": NormedLens(model, at=at, **variant), **tuned}
     lenses: dict[str, Lens] = {}
-    for name in dict.fromkeys(options.lens or default):
-        lens: Lens
-        if name == "logit":
-            lens = LogitLens(model, at=options.at or "residual")
-        elif name == "normed":
-            variant = {"p": options.p_norm, "only_above_one": options.only_above_one, "power": options.power}
-            lens = NormedLens(model, at=options.at or "residual", **variant)
-        else:
-            lens = TunedLens.load(model, name, same_weights=not options.other_weights)
-            if options.at not in (None, lens.at):
-                raise ValueError(f"{name} was trained at {lens.at}, not at {options.at}")
+    for name, lens in ((name, found[name]) for name in names):
+        if lens.at != at:
+            raise ValueError(f"{name} was trained at {lens.at}, not at {at}")
         lenses[name if lens.name in lenses else lens.name] = lens
     return lenses

@@ -53,9 +53,9 @@ def run(options: argparse.Namespace) -> int:
     from ..report import render_report
     from ..tuning.evaluation import ANSWERED_PAIRS
     from ..tuning.examples import marks
+    from ..tuning.methods import PAPER_METHODS, spaces_of
     from ..tuning.procedures import FULL, QUICK
     from ..tuning.scatter import class_scatter
-    from ..tuning.searching import PAPER_METHODS, spaces_of
 
     methods = PAPER_METHODS if options.method == ["all"] else list(dict.fromkeys(options.method))
     spaces = spaces_of(methods)

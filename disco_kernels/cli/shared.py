@@ -43,6 +43,8 @@ def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.d
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"there is no device {device}: PyTorch sees {torch.cuda.device_count()} CUDA GPUs")
     device = torch.empty(0, device=device).device  # with its index
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or pinned memory would open a context on GPU 0
     return device, getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
 
 

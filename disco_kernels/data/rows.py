@@ -36,10 +36,12 @@ def is_json(path: Path) -> bool:
 
 
 def read_text(path: Path) -> str:
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise ValueError(f"{path}: {size:,} bytes is over the limit of {MAX_BYTES // 2**20} MiB; use a sample of it")
+    with path.open("rb") as stream:  # a pipe has no size to check first
+        content = b"" if (size := path.stat().st_size) > MAX_BYTES else stream.read((size or MAX_BYTES) + 1)
+    if max(size, len(content)) > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB; use a sample of it")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None

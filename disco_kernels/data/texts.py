@@ -38,31 +38,44 @@ def _text_fields(path: Path, content: str) -> Iterable[str]:
         yield from filter(None, values)
 
 
-def token_windows(tokenizer: Any, texts: Texts, length: int, most_tokens: int, seed: int) -> np.ndarray:
-    """Shuffled ``[windows, length]``, from a sample of the texts. Shorter texts give one shorter window.
+class Sample:
+    """Shuffled pieces of the texts, tokenised until there are ``most_tokens``. Control tokens in them stay text."""
 
-    A window begins with a BOS if the tokenizer adds one. Control tokens that a text spells out stay text.
-    """
-    pieces: list[tuple[str, bool]] = []
+    def __init__(self, tokenizer: Any, texts: Texts, most_tokens: int, seed: int) -> None:
+        pieces, self._order = _pieces(texts), random.Random(seed)
+        self._order.shuffle(pieces)
+        self._bos = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
+        self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._runs: list[tuple[np.ndarray, bool]] = []
+        count = 0
+        while len(self._runs) < len(pieces) and count < most_tokens:
+            batch, ends = zip(*(pieces[len(self._runs) : len(self._runs) + 64]), strict=True)
+            encoded = tokenizer(list(batch), add_special_tokens=False, split_special_tokens=True, verbose=False)
+            self._runs += zip((np.array(ids, np.int64) for ids in encoded["input_ids"]), ends, strict=True)
+            count += sum(map(len, encoded["input_ids"]))
+
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([run for run, _ in self._runs])
+
+    def windows(self, length: int, count: int) -> np.ndarray:
+        """At most ``[count, length]``, each with a BOS if the tokenizer adds one. An EOS ends each text."""
+        stream = np.concatenate([np.append(run, self._eos * ends).astype(np.int64) for run, ends in self._runs])
+        body = min(length - len(self._bos), len(stream))
+        windows = stream[: len(stream) // body * body].reshape(-1, body)
+        chosen = windows[self._order.sample(range(len(windows)), min(len(windows), count))]
+        return np.concatenate([np.full((len(chosen), len(self._bos)), self._bos or 0, np.int64), chosen], 1)
+
+
+def _pieces(texts: Texts) -> list[tuple[str, bool]]:
+    """Each with whether it ends its text."""
+    pieces = []
     for item in [texts] if isinstance(texts, str | os.PathLike) else texts:
         if not isinstance(item, str | os.PathLike):
             raise TypeError(f"texts must be strings or paths, not {type(item).__name__}")
+        if isinstance(item, str) and len(item) < 256 and os.path.isfile(item):  # noqa: PTH113 (it never raises)
+            raise ValueError(f"{item!r} names a file, but a string is read as text: pass load_texts({item!r})")
         for text in [item] if isinstance(item, str) else load_texts(item):
             pieces += [(found[0], found.end() == len(text)) for found in _PIECE.finditer(text) if found[0].strip()]
     if not pieces:
         raise ValueError("there is no text to read")
-    order = random.Random(seed)
-    order.shuffle(pieces)
-    bos = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    runs, count, body = [], 0, length - len(bos)
-    for first in range(0, len(pieces), 64):
-        batch, ends = zip(*pieces[first : first + 64], strict=True)
-        encoded = tokenizer(list(batch), add_special_tokens=False, split_special_tokens=True, verbose=False)
-        runs += [np.array(ids + end * last, np.int64) for ids, last in zip(encoded["input_ids"], ends, strict=True)]
-        if (count := count + sum(map(len, runs[first:]))) >= max(most_tokens, body):
-            break
-    body = min(body, count)
-    windows = np.concatenate(runs)[: count // body * body].reshape(-1, body)
-    chosen = order.sample(range(len(windows)), min(len(windows), -(-most_tokens // length)))
-    return np.concatenate([np.full((len(chosen), len(bos)), bos or 0, np.int64), windows[chosen]], 1)
+    return pieces

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..data.texts import Texts, token_windows
+from ..data.texts import Sample, Texts
 from ..models import insides
 from ..models.families import find_decoder
 from ..models.patching import home_of
+from ..progress import progress_bar
 from .inputs import checked_count, checked_tokens
 from .lens import Lens, LogitLens
 from .normed import NormedLens, unembedding_norms
@@ -74,18 +74,18 @@ def diagnose(
     named = _by_name([LogitLens(model), NormedLens(model)] if lenses is None else lenses, decoder)
     window = min(checked_count("window", window, 2), config.max_position_embeddings)
     tokens, remove = checked_count("tokens", tokens, 2), checked_count("remove", remove, 0, config.hidden_size - 1)
-    counted, _ = checked_tokens(config, token_windows(tokenizer, texts, window, max(tokens, 2**22), seed))
-    windows = counted[: -(-tokens // window)]
+    sample = Sample(tokenizer, texts, max(tokens, 2**22), seed)
+    windows, _ = checked_tokens(config, sample.windows(window, -(-tokens // window)))
     if windows.numel() < remove + 2:
         raise ValueError(f"the texts have only {windows.numel()} tokens, too few for a covariance")
     kl = {name: torch.zeros(len(decoder.layers) + 1) for name in named}
     moments = _Moments(len(decoder.layers) + 1, config.hidden_size, device)
-    for batch in tqdm(windows.split(max(1, 1024 // window)), desc="Measuring", delay=2, leave=False, disable=None):
+    for batch in progress_bar("Measuring", "batch", None, windows.split(max(1, 1024 // window))):
         for name, lens in named.items():
             kl[name] += lens.read(batch, top_k=0).mean_kl * len(batch) / len(windows)
         moments.add(insides.streams(model, "residual", device, batch)[0].flatten(1, 2))
     norms = unembedding_norms(model)
-    counts = counted.flatten().bincount(minlength=len(norms))
+    counts = torch.from_numpy(sample.tokens()).bincount(minlength=len(norms))[: len(norms)]
     return Diagnostics(windows.numel(), kl, norms, counts, *moments.similarities(remove), remove)
 
 

@@ -66,11 +66,14 @@ class Lens:
         entries = self.geometry.layers + 1
         entry = checked_count("entry", entry, -entries, entries - 1) % entries
         unembedding = Unembedding(self.model)
-        x = unembedding.normed(self.translate(stream.to(unembedding.device).reshape(-1, stream.shape[-1]), entry))
-        return reference.logits(x, self.head(unembedding.head)).view(*stream.shape[:-1], -1)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and stream.requires_grad):
+            x = unembedding.normed(self.translate(stream.to(unembedding.device).reshape(-1, stream.shape[-1]), entry))
+            return reference.logits(x, self.head(unembedding.head)).view(
+                *stream.shape[:-1], len(unembedding.head.weight)
+            )
 
     @torch.no_grad()
-    def logits(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+    def logits(self, input_ids: Any, attention_mask: Any = None, *, token_type_ids: Any = None) -> Tensor:
         """float32 ``[layers + 1, batch, tokens, vocabulary]``; entry 0 reads the embeddings."""
         ids, mask = checked_tokens(self.config, input_ids, attention_mask)
         unembedding = Unembedding(self.model)
@@ -85,8 +88,13 @@ class Lens:
         return out
 
     @torch.no_grad()
-    def read(self, input_ids: Any, attention_mask: Any = None, *, top_k: int = 5) -> Reading:
-        """Each entry's top tokens, entropy and KL to the final distribution, without ever holding ``logits``."""
+    def read(
+        self, input_ids: Any, attention_mask: Any = None, *, top_k: int = 5, token_type_ids: Any = None
+    ) -> Reading:
+        """Each entry's top tokens, entropy and KL to the final distribution, without ever holding ``logits``.
+
+        ``token_type_ids``, which some tokenizers return, means nothing for text alone.
+        """
         return Run(self, Unembedding(self.model), input_ids, attention_mask, top_k).reading()
 
     @torch.no_grad()
@@ -153,8 +161,9 @@ class Run:
         """``[entries, real tokens, ...]`` as ``[entries, batch, tokens, ...]``."""
         values = values.cpu()
         if not values.isfinite().all():
-            entry = int((~values.isfinite()).nonzero()[0, 0])
-            raise ValueError(f"the lens's entry {entry} is not finite: the stream has overflowed {self.states.dtype}")
+            broken = [entry for entry, states in enumerate(self.states) if not states.isfinite().all()]
+            place = f"entry {broken[0]}" if broken else "the model's output"
+            raise ValueError(f"{place} is not finite: a weight is not, or the stream overflows {self.states.dtype}")
         out = values.new_zeros(len(values), *self._mask.shape, *values.shape[2:])
         out[:, self._mask] = values
         return out

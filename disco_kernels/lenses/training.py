@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..data.texts import Texts, token_windows
-from ..files import partial_beside
+from ..data.texts import Sample, Texts
+from ..files import check_folder
 from ..models import insides
+from ..models.steer import block_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
+from ..progress import progress_bar
 from . import file
 from .inputs import checked_count, checked_tokens
 from .lens import Lens
@@ -29,7 +30,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 _WEIGHT_RATE, _BIAS_RATE = 1.0, 0.005
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     steps: int
     batch_tokens: int
@@ -38,8 +39,9 @@ class Plan:
     seed: int
 
     def __post_init__(self) -> None:
-        for name, least in ("steps", 1), ("batch_tokens", 2), ("window", 2):
-            checked_count(name, getattr(self, name), least)
+        for name, least in ("steps", 1), ("batch_tokens", 2), ("window", 2), ("seed", 0):
+            setattr(self, name, checked_count(name, getattr(self, name), least))
+        self.learning_rate = float(self.learning_rate)
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"learning_rate must be positive and finite, not {self.learning_rate}")
 
@@ -107,7 +109,7 @@ class _Checkpoint:
     def __init__(self, path: Path, lens: Lens, trainer: Trainer, about: dict[str, Any]) -> None:
         self._path, self._lens, self._trainer, self._about = path, lens, trainer, about
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-        partial_beside(path)  # a missing folder should not come to light after the work
+        check_folder(path)  # a missing folder should not come to light after the work
         if path.exists():
             tensors, fields = file.read(path, lens.model)
             found = fields["provenance"]
@@ -136,18 +138,20 @@ def train(
     """The trained translators, and how they were made."""
     length = min(plan.window, plan.batch_tokens)
     rows = plan.batch_tokens // length
-    found = token_windows(tokenizer, texts, length, plan.steps * rows * length, plan.seed)
+    found = Sample(tokenizer, texts, plan.steps * rows * length, plan.seed).windows(length, plan.steps * rows)
     if found.shape[1] < length:
         raise ValueError(
             f"the texts have only {found.size} tokens, fewer than one window of {length}. "
             "A string is read as text: pass a file as a pathlib.Path"
         )
     windows, _ = checked_tokens(lens.config, found)
-    about = asdict(plan) | {"at": lens.at, "texts": _digest(windows), "start": _digest(start.bias)}
+    about = asdict(plan) | {"at": lens.at, "texts": _digest(windows), "translators_to_start_from": _digest(start.bias)}
+    block = block_of(lens.model)
+    about["steering"] = None if block is None else int(block.origin.digest)
     trainer = Trainer(lens, start)
     checkpoint = None if path is None else _Checkpoint(path, lens, trainer, about)
-    hidden, done = None if progress is None else not progress, len(trainer.losses)
-    with tqdm(total=plan.steps, initial=done, desc="Training", unit="step", leave=False, disable=hidden) as bar:
+    done = len(trainer.losses)
+    with progress_bar("Training", "step", progress, total=plan.steps, initial=done) as bar:
         for step in range(done, plan.steps):
             try:
                 loss = float(

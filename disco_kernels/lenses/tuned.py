@@ -7,7 +7,9 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..data.texts import Texts
-from ..models.unembedding import Unembedding
+from ..models.families import find_decoder
+from ..models.patching import home_of
+from ..models.unembedding import Unembedding, without_autocast
 from . import file
 from .lens import Lens
 from .training import Plan, train
@@ -66,7 +68,8 @@ class TunedLens(Lens):
             batch_tokens = 4096 if unembedding.device.type == "cuda" else 128
         plan = Plan(steps, batch_tokens, min(window, self.config.max_position_embeddings), learning_rate, seed)
         path = None if checkpoint is None else Path(checkpoint)
-        self.translators, self.provenance = train(self, self._current(), tokenizer, texts, plan, path, progress)
+        with without_autocast(unembedding.device):  # it would keep using its first cast of each translator
+            self.translators, self.provenance = train(self, self._current(), tokenizer, texts, plan, path, progress)
         return self
 
     def _current(self) -> Translators:
@@ -84,5 +87,6 @@ class TunedLens(Lens):
         """
         tensors, fields = file.read(Path(path), model, same_weights)
         lens = cls(model, at=fields["at"], **options)
-        lens.translators, lens.provenance = Translators(tensors["weight"], tensors["bias"]), fields["provenance"]
+        lens.translators = Translators(tensors["weight"], tensors["bias"]).to(home_of(find_decoder(model)[0])[0])
+        lens.provenance = fields["provenance"]
         return lens

@@ -2,43 +2,31 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..kernels.attention import Attention, Layout, Scoring
-from ..kernels.layer import Norm
-from ..kernels.qkv import Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.reference import dense_attention as reference
-from ..kernels.reference.qkv import rotate, rotation
-from ..ops import attention_routes, head_norm, qkv_routes
-from ..ops.backends import BackendUnavailable
-from . import forward_pass
-from .families import CACHE_ARGUMENT, FAMILIES, Family, is_causal
+from ..ops import attention_routes
+from . import decoder_hooks
+from .families import CACHE_ARGUMENT, FAMILIES, is_causal
+from .forward_pass import ForwardPass
 from .key_layout import Keys, keys_by_layer
-from .plain import call_linear, is_plain_linear
-from .sharding import local
-from .state import PatchState
+from .plain import call_linear
+from .projection import SteeredProjection
 
 
-class SteeredAttention(nn.Module):
+class SteeredAttention(SteeredProjection):
     """Mixed in ahead of a family's own attention class, whose parameters and settings it uses."""
 
-    family: Family
-    disco_state: PatchState
     disco_position: int
     config: Any
     layer_idx: int
     head_dim: int
     scaling: float
     attention_dropout: float
-    q_proj: nn.Linear
-    k_proj: nn.Linear
-    v_proj: nn.Linear
     o_proj: nn.Linear
-    q_norm: nn.Module
-    k_norm: nn.Module
 
     def forward(
         self,
@@ -51,9 +39,9 @@ class SteeredAttention(nn.Module):
         cache = kwargs.pop(CACHE_ARGUMENT, past_key_values)
         batch, tokens, _ = hidden_states.shape
         device, position = hidden_states.device, self.disco_position
-        current = kwargs.pop(forward_pass.KEYWORD, None)
+        current = kwargs.pop(decoder_hooks.KEYWORD, None)
         if current is not None:
-            keys = current.keys[position] if current.keys and forward_pass.is_placeholder(attention_mask) else None
+            keys = current.keys[position] if current.keys and decoder_hooks.is_placeholder(attention_mask) else None
         else:
             current, keys = self._stand_alone(hidden_states, attention_mask, cache, kwargs)
 
@@ -67,76 +55,15 @@ class SteeredAttention(nn.Module):
         heads = current.at("head_out", position, out.reshape(batch, tokens, -1))
         return current.at("attn_out", position, call_linear(self.o_proj, heads)), weights
 
-    def _stand_alone(
-        self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]
-    ) -> tuple[forward_pass.ForwardPass, Keys | None]:
+    def _stand_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> tuple[ForwardPass, Keys | None]:
         """For a call that did not come through the decoder's hook."""
-        current = forward_pass.stand_alone(self, x, mask, kwargs.get("position_ids"), cache)
-        if mask is not None or not self._is_causal(kwargs) or not forward_pass.replaces_attention(self.config):
+        current = decoder_hooks.stand_alone(self, x, mask, kwargs.get("position_ids"), cache)
+        if mask is not None or not self._is_causal(kwargs) or not decoder_hooks.replaces_attention(self.config):
             return current, None
         return current, keys_by_layer(cache, [self.layer_idx], x.shape[1], None, x.device, self.disco_state.backend)[0]
 
     def _is_causal(self, kwargs: dict[str, Any]) -> bool:
         return is_causal(self.config) if kwargs.get("is_causal") is None else bool(kwargs["is_causal"])
-
-    def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
-        """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
-        backend, first = self.disco_state.qkv_backend, self._before_norms(epilogue)
-        if parameters := self._plain_parameters(x):
-            q, k, v = qkv_routes.qkv_steer(x, *parameters, first, backend)
-        else:
-            q, k, v = qkv_routes.steer_and_rotate((self.q_proj(x), self.k_proj(x), self.v_proj(x)), first, backend)
-        return (*self._norm_and_rotate(q, k, epilogue), v) if self.family.head_norms else (q, k, v)
-
-    def project_into(self, out: Outputs, x: Tensor, epilogue: Epilogue) -> None:
-        """The same with no gradients, straight into a cache."""
-        backend, first = self.disco_state.qkv_backend, self._before_norms(epilogue)
-        if parameters := self._plain_parameters(x):
-            qkv_routes.qkv_steer_into(out, x, *parameters, first, backend)
-        else:
-            qkv_routes.steer_and_rotate_into(out, (self.q_proj(x), self.k_proj(x), self.v_proj(x)), first, backend)
-        if not self.family.head_norms:
-            return
-        if norms := self._plain_norms(x):
-            head_norm.norm_and_rotate_in_place(out, norms, epilogue)
-        else:
-            keys = out.k.flatten(0, 1)
-            q, k = self._norm_and_rotate(out.q, keys[out.kv_rows][None], epilogue)
-            out.q[:], keys[out.kv_rows] = q, k[0]
-
-    def _before_norms(self, epilogue: Epilogue) -> Epilogue:
-        return epilogue._replace(cos=None, sin=None) if self.family.head_norms else epilogue
-
-    def _norm_and_rotate(self, q: Tensor, k: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
-        assert epilogue.cos is not None and epilogue.sin is not None
-        if norms := self._plain_norms(q):
-            return head_norm.norm_and_rotate(q, k, norms, epilogue.cos, epilogue.sin)
-        q, k = self.q_norm(q), self.k_norm(k)
-        turn = rotation(epilogue.cos, epilogue.sin, torch.promote_types(q.dtype, torch.float32))
-        return rotate(q, *turn).to(q.dtype), rotate(k, *turn).to(k.dtype)
-
-    def _plain_norms(self, x: Tensor) -> tuple[Norm, Norm] | None:
-        """The norms on q and k, if a kernel stands in for them."""
-        if not head_norm.has_kernel(self.disco_state.qkv_backend, x):
-            return None
-        q, k = self.family.plain_norm(self.q_norm), self.family.plain_norm(self.k_norm)
-        return (q, k) if q and k and q.weight.device == k.weight.device == x.device else None
-
-    def _plain_parameters(self, x: Tensor) -> tuple[Triple, OptionalTriple] | None:
-        """The projections' weights and biases, if a kernel may use them in place of calling the modules."""
-        q, k, v = self.q_proj, self.k_proj, self.v_proj
-        if is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x):
-            return (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias)
-        # A sharded module's wrapper is needed only to add up the ranks' gradients.
-        sharded = self.disco_state.mesh is not None and not torch.is_grad_enabled()
-        if sharded and all(is_plain_linear(module, x, sharded=True) for module in (q, k, v)):
-            return (local(q.weight), local(k.weight), local(v.weight)), (local(q.bias), local(k.bias), local(v.bias))
-        if self.disco_state.backend == "cuda":
-            raise BackendUnavailable(
-                "the 'cuda' backend cannot run: it reads the weights of plain nn.Linear projections, and these "
-                "are wrapped, hooked or under autocast. Use backend='auto'"
-            )
-        return None
 
     def _setting(self, name: str | None) -> Any:
         return name and getattr(self if hasattr(self, name) else self.config, name)
@@ -165,7 +92,7 @@ class SteeredAttention(nn.Module):
                     q, k, v, Attention(scoring, layout), self.disco_state.attention_backend
                 ), None
             mask = reference.visible(scoring, layout, q.shape[1], k.shape[1], q.device)
-        elif not forward_pass.replaces_attention(self.config) or not _is_dense(mask, self.config):
+        elif not decoder_hooks.replaces_attention(self.config) or not _is_dense(mask, self.config):
             return self._attend_as_configured(q, k, v, mask, scoring, dropout, kwargs)
         elif not needs_matrix:
             return reference.attend_masked(q, k, v, scoring, mask), None

@@ -79,15 +79,15 @@ FAMILIES = (
     _family("Gemma 2", gemma2, "Gemma2", **_GEMMA, softcap="attn_logit_softcapping"),
     _family("Gemma 3", gemma3, "Gemma3", "TextModel", **_GEMMA, head_norms=True, rope_by_layer_type=True),
 )
+_DECODERS = tuple(family.decoder for family in FAMILIES)
 
 
 def find_decoder(model: nn.Module) -> tuple[Any, Family]:
     """The stack of decoder layers, under any head, adapter or ``torch.compile`` wrapper."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a Transformers model, not {type(model).__name__}")
-    found = [
-        (module, family) for module in model.modules() for family in FAMILIES if isinstance(module, family.decoder)
-    ]
+    decoders = [module for module in model.modules() if isinstance(module, _DECODERS)]
+    found = [(module, family) for module in decoders for family in FAMILIES if isinstance(module, family.decoder)]
     if not found:
         supported = ", ".join(family.name for family in FAMILIES)
         raise ValueError(f"{type(model).__name__} is not supported; the supported model families are {supported}")
@@ -100,6 +100,10 @@ def find_causal_lm(model: nn.Module) -> Any:
     """The module that holds the decoder and the unembedding."""
     decoder, _ = find_decoder(model)
     return next(m for m in model.modules() if "lm_head" in m._modules and decoder in m.modules())
+
+
+def attentions_of(decoder: Any) -> list[Any]:
+    return [layer.self_attn for layer in decoder.layers]
 
 
 def geometry_of(decoder: Any) -> Geometry:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import forward_pass
+from . import decoder_hooks
 from .families import FAMILIES, Family, cache_in
 
 OUTER_SPACES = ("post_attn", "mlp_in", "mlp_out", "residual")
@@ -20,10 +20,10 @@ class SteeredLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         attention, family = self.self_attn, self.family
-        current = kwargs.get(forward_pass.KEYWORD)
+        current = kwargs.get(decoder_hooks.KEYWORD)
         if current is None and hasattr(attention, "disco_state"):
             mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-            current = forward_pass.stand_alone(attention, hidden_states, mask, positions, cache_in(kwargs))
+            current = decoder_hooks.stand_alone(attention, hidden_states, mask, positions, cache_in(kwargs))
         if current is None or not current.uses(OUTER_SPACES):
             return super().forward(hidden_states, *args, **kwargs)
         if args:

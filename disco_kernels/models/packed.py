@@ -1,7 +1,6 @@
 """Runs the user's own layers over packed tokens and a paged cache, for generation and scoring."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,19 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.attention import Attention, Layout
-from ..kernels.qkv import Epilogue, Outputs
+from ..kernels.qkv import Outputs
 from ..kernels.reference import attention as reference
-from ..kernels.reference.qkv import add_offset
 from ..kernels.vocabulary import Head
 from ..ops import attention_routes, vocabulary
-from ..ops.backends import KERNEL_DTYPES, obstacle
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
-from . import forward_pass
-from .families import find_decoder, is_causal
+from .families import attentions_of, find_decoder
+from .forward_pass import ForwardPass
 from .fused_layers import FusedLayers
-from .layer import STEERED_LAYERS
+from .packable import unwrapped
 from .patching import home_of
-from .plain import has_global_hooks, uncompiled
 from .state import PatchState
 from .taps import Readings
 from .unembedding import final_softcap, plain_head
@@ -58,71 +54,11 @@ def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[lis
     ]
 
 
-def packing_obstacle(model: nn.Module) -> str | None:
-    """Why running a patched model's layers ourselves might not give what calling the model gives."""
-    decoder, family = find_decoder(model)
-    core = _unwrapped(model)
-    if type(core) is not family.causal_lm or type(decoder) is not family.decoder:
-        return f"it is a {type(core).__name__}, not a {family.causal_lm.__name__}"
-    if any(type(layer) is not STEERED_LAYERS[family.layer] for layer in decoder.layers):
-        return "it has decoder layers of another class"
-    if has_global_hooks() or any(map(_has_foreign_hooks, model.modules())):
-        return "it has hooks"
-    config, (device, dtype) = decoder.config, home_of(decoder)
-    if device.type not in ("cpu", "cuda") or any(parameter.device != device for parameter in core.parameters()):
-        return "it is not on one CPU or CUDA device"
-    if dtype not in KERNEL_DTYPES or core.get_input_embeddings().weight.dtype != dtype:
-        return "its dtypes are mixed or unusual"
-    if torch.is_autocast_enabled(device.type) or any(a.training and a.attention_dropout for a in _attentions(decoder)):
-        return "autocast or dropout is on"
-    if feels_padding(decoder):
-        return "it is not causal, or its RoPE changes with the longest sequence"
-    if not forward_pass.replaces_attention(config):
-        return "its attention is not one of the usual kinds"
-    if decoder.disco_state.geometry.head_dim > attention_routes.MAX_HEAD_DIM:
-        return "its heads are too wide"
-    if config.num_hidden_layers != len(decoder.layers):
-        return "its configuration has another number of layers"
-    backend, block = decoder.disco_state.backend, decoder.disco_state.block
-    if block is not None and block.table.device != device:
-        return "it has moved since the steer block began"
-    if backend == "flash-attn" or (device.type == "cuda" and (backend == "torch" or obstacle("triton", device, dtype))):
-        return "its attention backend cannot read our paged cache without waiting for the GPU"
-    return None
-
-
-def feels_padding(decoder: Any) -> bool:
-    """Whether tokens after a sequence's end change its results."""
-    kinds = decoder.rotary_emb.rope_type
-    kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
-    return any("dynamic" in kind or kind == "longrope" for kind in kinds) or not is_causal(decoder.config)
-
-
-def _unwrapped(model: Any) -> Any:
-    model = uncompiled(model)
-    adapter = getattr(model, "active_peft_config", None)
-    plain_lora = adapter and adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
-    return model.get_base_model() if plain_lora else model
-
-
-def _attentions(decoder: Any) -> list[Any]:
-    return [layer.self_attn for layer in decoder.layers]
-
-
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    if "forward" in module.__dict__ and "_orig_mod" not in module._modules:
-        return True
-    ours = (forward_pass.before_decoder, forward_pass.after_decoder)
-    hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-    # Transformers leaves its recording hooks installed, and idle unless a call asks for hidden states.
-    return any(hook not in ours and getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
-
-
 class PackedDecoder:
     """For a patched model with no ``packing_obstacle``, under ``no_grad``."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = _unwrapped(model)
+        self.model = unwrapped(model)
         self.decoder, self._family = find_decoder(model)
         self.state: PatchState = self.decoder.disco_state
         self.geometry = self.state.geometry
@@ -150,11 +86,11 @@ class PackedDecoder:
             return None
         if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
             return None
-        head_norms = [n for a in _attentions(self.decoder) if self._family.head_norms for n in (a.q_norm, a.k_norm)]
+        head_norms = [n for a in attentions_of(self.decoder) if self._family.head_norms for n in (a.q_norm, a.k_norm)]
         if not all(map(self._family.plain_norm, head_norms)):  # only the kernel finds the cache by its address
             return None
         settings = [(type(m), [v for v in vars(m).values() if type(v) in (int, float)]) for m in modules]
-        settings.append((type(self.decoder), [attention.scoring() for attention in _attentions(self.decoder)]))
+        settings.append((type(self.decoder), [attention.scoring() for attention in attentions_of(self.decoder)]))
         return self.state.backend, settings, [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
 
     def __call__(
@@ -170,7 +106,7 @@ class PackedDecoder:
         # The PyTorch path sorts sequences into groups, which is the same for every layer.
         groups = None if fused.has_triton else reference.plan(queries, cache[0][0], batch.layout)
 
-        keep = batch.keep
+        keep, offsets = batch.keep, ForwardPass.of(self.state, tables, slots)
 
         def steer(space: str, layer: int, x: Tensor) -> Tensor:
             if space in batch.added and batch.addresses is not None and slots is not None:
@@ -178,7 +114,7 @@ class PackedDecoder:
 
                 x = x.contiguous()
                 triton.add_offset(x, batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], slots)
-            return add_offset(x, tables[space][layer], slots) if space in tables else x
+            return offsets.at(space, layer, x)
 
         def read(space: str, x: Tensor) -> Tensor:
             if readings is not None and space in readings.sources:
@@ -190,10 +126,7 @@ class PackedDecoder:
         for position, (layer, (keys, values)) in enumerate(zip(decoder.layers, cache, strict=True)):
             attention, x = layer.self_attn, read("attn_in", steer("attn_in", position, x))
             addresses = None if batch.addresses is None else batch.addresses[position]
-            q_offset, k_offset, v_offset = (tables[space][position] if space in tables else None for space in "qkv")
-            epilogue = Epilogue(
-                head_dim, angles[position][0], angles[position][1], (q_offset, k_offset, v_offset), slots
-            )
+            epilogue = offsets.epilogue(position, head_dim, angles[position][0], angles[position][1], self.device)
             attention.project_into(Outputs(q, keys, values, batch.kv_rows, addresses), x, epilogue)
 
             last = position == len(cache) - 1
@@ -206,12 +139,8 @@ class PackedDecoder:
                 heads = reference.attend(queries, keys, values, call, groups)
             heads = heads.reshape(1, len(batch.tokens), -1)
             if last and keep is not None:  # the cache is complete, so the other tokens are done
-                heads, stream, slots, keep = (
-                    heads[:, keep],
-                    stream[:, keep],
-                    None if slots is None else slots[:, keep],
-                    None,
-                )
+                heads, stream, slots = heads[:, keep], stream[:, keep], None if slots is None else slots[:, keep]
+                keep, offsets = None, ForwardPass.of(self.state, tables, slots)
 
             update = fused.linear(attention.o_proj, read("head_out", steer("head_out", position, heads)))
             update = read("attn_out", steer("attn_out", position, update))
@@ -225,19 +154,13 @@ class PackedDecoder:
             read("residual", stream)
         return x[0]
 
-    def _angles(self, stream: Tensor, positions: Tensor) -> list[list[Tensor]]:
+    def _angles(self, stream: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's cosines and sines."""
-        decoder, layers = self.decoder, self.geometry.layers
-        kinds: Any = (
-            [(kind,) for kind in decoder.config.layer_types] if self._family.rope_by_layer_type else [()] * layers
-        )
-        found = {
-            kind: [
-                table[..., : self.geometry.head_dim // 2]
-                for table in decoder.rotary_emb(stream, positions[None], *kind)
-            ]
-            for kind in dict.fromkeys(kinds)
-        }
+        rotary, positions = self.decoder.rotary_emb, positions[None]
+        if not self._family.rope_by_layer_type:
+            return [rotary(stream, positions)] * self.geometry.layers
+        kinds = self.decoder.config.layer_types
+        found = {kind: rotary(stream, positions, kind) for kind in set(kinds)}
         return [found[kind] for kind in kinds]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from transformers import GenerationMixin
 
 from ..ops import attention_routes, qkv_routes
 from ..ops.backends import check_name, require
-from . import forward_pass
+from . import decoder_hooks
 from .attention import STEERED_CLASSES
 from .families import Family, find_decoder, geometry_of
 from .layer import OUTER_SPACES, STEERED_LAYERS
@@ -89,8 +89,8 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
     if state is None:
         state = decoder.disco_state = PatchState("auto", geometry_of(decoder), head_mesh(decoder))
         state.hooks = [
-            decoder.register_forward_pre_hook(forward_pass.before_decoder, with_kwargs=True),
-            decoder.register_forward_hook(forward_pass.after_decoder),
+            decoder.register_forward_pre_hook(decoder_hooks.before_decoder, with_kwargs=True),
+            decoder.register_forward_hook(decoder_hooks.after_decoder),
         ]
     state.geometry = geometry_of(decoder)
     for position, attention in enumerate(attentions):
@@ -103,7 +103,7 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
     for module in model.modules():
         # A model with a mask of its own, as for images, keeps it.
         if isinstance(module, GenerationMixin) and not hasattr(type(module), "create_masks_for_generate"):
-            module.__dict__.setdefault("create_masks_for_generate", forward_pass.mask_for_generate)
+            module.__dict__.setdefault("create_masks_for_generate", decoder_hooks.mask_for_generate)
     return state
 
 
@@ -111,7 +111,7 @@ def _remove(model: nn.Module, decoder: Any, family: Family) -> None:
     for hook in decoder.__dict__.pop("disco_state").hooks:
         hook.remove()
     for module in model.modules():
-        if module.__dict__.get("create_masks_for_generate") is forward_pass.mask_for_generate:
+        if module.__dict__.get("create_masks_for_generate") is decoder_hooks.mask_for_generate:
             del module.create_masks_for_generate
         if type(module) is STEERED_CLASSES[family.attention]:
             _change_class(module, family.attention)

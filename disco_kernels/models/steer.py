@@ -96,6 +96,11 @@ def unsteered(model: nn.Module) -> Iterator[PatchState]:
         yield state
 
 
+def block_of(model: nn.Module) -> Block | None:
+    """The block that steers the model now."""
+    return getattr(getattr(find_decoder(model)[0], "disco_state", None), "block", None)
+
+
 def _current_task() -> Any:
     try:
         return asyncio.current_task()

@@ -1,5 +1,6 @@
 """How a model turns its residual stream into logits: the final norm, the unembedding and any final softcap."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ def final_softcap(config: Any, family: Family) -> float:
     return float(getattr(config, family.final_softcap) or 0) if family.final_softcap else 0.0
 
 
+def without_autocast(device: torch.device) -> Any:
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
 def plain_head(model: Any) -> Head | None:
     """The model's own unembedding, if its logits follow from that weight alone."""
     decoder, family = find_decoder(model)
@@ -26,12 +31,13 @@ def plain_head(model: Any) -> Head | None:
 
 
 class Unembedding:
-    """Shares the model's weight. A head that is adapted, quantised, offloaded or sharded is worked out densely."""
+    """Shares the model's weight. A head that is hooked, adapted, quantised, offloaded or sharded is copied densely."""
 
     def __init__(self, model: Any) -> None:
         self.decoder, family = find_decoder(model)
         self.module = self.module_of(model)
-        self.head = plain_head(model) or Head(self._probed(), final_softcap(self.decoder.config, family))
+        with without_autocast(home_of(self.decoder)[0]):
+            self.head = plain_head(model) or Head(self._probed(), final_softcap(self.decoder.config, family))
         self.device, self.dtype = self.head.weight.device, self.head.weight.dtype
 
     @staticmethod
@@ -49,9 +55,12 @@ class Unembedding:
     def _probed(self) -> Tensor:
         device, dtype = home_of(self.decoder)
         basis = torch.eye(self.decoder.config.hidden_size, device=device, dtype=dtype)
-        weight = torch.cat([self.module(rows[None])[0].T for rows in basis.split(256)], 1)
         probe = torch.arange(len(basis), device=device).sin().to(dtype)
-        found, expected = self.module(probe[None, None])[0, 0].float(), (weight @ probe.to(weight)).float()
+        found = self.module(probe[None, None])[0, 0]
+        weight = found.new_empty(len(found), len(basis))
+        for rows, columns in zip(basis.split(256), weight.split(256, 1), strict=True):
+            columns.copy_(self.module(rows[None])[0].T)
+        expected = (weight @ probe.to(weight)).float()
         if not (found - expected).norm() <= 0.05 * expected.norm():
             raise ValueError("the model's lm_head has a bias or a hook that is not linear, which a lens cannot follow")
         return weight

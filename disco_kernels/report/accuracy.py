@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..steering import Steering
+from ..steering.spaces import HEAD_SPACES, LAYER_SPACES
 from .drawing import BLUE, GREEN, INK, ORANGE, PURPLE, SKY, VERMILION, Panel, new_figure, panel
-from .words import HEAD_SPACES, LAYER_SPACES, counted, percent, space_name, unit
+from .words import counted, percent, space_name, unit
 
 CHANCE = 0.5
 _LINES = [(BLUE, "-"), (ORANGE, "--"), (GREEN, "-."), (VERMILION, ":"), (PURPLE, "-"), (SKY, "--")]

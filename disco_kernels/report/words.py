@@ -3,8 +3,13 @@
 import math
 from collections.abc import Mapping
 
-HEAD_SPACES = {"q": "Query", "k": "Key", "v": "Value", "head_out": "Head output"}
-LAYER_SPACES = {
+from ..steering.spaces import LAYER_SPACES
+
+SPACES = {
+    "q": "Query",
+    "k": "Key",
+    "v": "Value",
+    "head_out": "Head output",
     "attn_in": "Attention input",
     "attn_out": "Attention output",
     "post_attn": "Post-attention",
@@ -35,7 +40,7 @@ def measured(value: float | None) -> bool:
 
 
 def space_name(space: str) -> str:
-    return (HEAD_SPACES | LAYER_SPACES).get(space, space)
+    return SPACES.get(space, space)
 
 
 def method_name(method: str) -> str:

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from ..models.packed import PackedDecoder, packing_obstacle
+from ..models.packable import packing_obstacle
+from ..models.packed import PackedDecoder
 from ..models.patching import borrowed
 from ..models.steer import generating
+from ..progress import progress_bar
 from .decode_step import decode_step_for
 from .request import NotAccelerated, read_request
 from .scheduler import Scheduler
@@ -57,10 +58,8 @@ def _accelerated(model: Any, arguments: dict[str, Any], cache_bytes: int | None,
         if streamer is not None:
             streamer.put(request.input_ids.cpu())
         total = len(request.lengths) * request.max_new_tokens
-        hidden = (streamer is not None or None) if progress is None else not progress
-        with tqdm(
-            total=total, desc="Generating", unit="token", delay=0 if progress else 2, leave=False, disable=hidden
-        ) as bar:
+        shown = False if progress is None and streamer is not None else progress
+        with progress_bar("Generating", "token", shown, total=total) as bar:
             result = scheduler.run(streamer, bar.update)
     if streamer is not None:
         streamer.end()

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..models.block import RowPlan, offsets_of
+from ..models.decoder_hooks import READINGS
 from ..models.families import find_decoder
-from ..models.forward_pass import READINGS
-from ..models.packed import PackedDecoder, feels_padding, packing_obstacle
+from ..models.packable import feels_padding, packing_obstacle
+from ..models.packed import PackedDecoder
 from ..models.patching import borrowed, check_reachable, home_of, in_eval_mode
 from ..models.steer import entered
 from ..models.taps import Readings

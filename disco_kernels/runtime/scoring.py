@@ -11,6 +11,7 @@ from torch import Tensor
 from ..models.block import offsets_of
 from ..models.families import find_decoder, is_causal
 from ..models.patching import home_of
+from ..models.steer import block_of
 from ..steering.spaces import check_space
 from ..steering.table import Offsets
 from . import passes
@@ -101,7 +102,7 @@ def _checked(
             raise ValueError(f"sequence {index} has {len(array):,} tokens, beyond the model's context of {context:,}")
         if not 0 <= array.min() <= array.max() < vocabulary:
             raise ValueError(f"sequence {index} holds token ids outside the model's vocabulary of {vocabulary:,}")
-    block = getattr(getattr(decoder, "disco_state", None), "block", None)
+    block = block_of(model)
     if rows is None:
         if block is not None and arrays:
             block.check_batch(len(arrays), repeats=False)

@@ -1,5 +1,6 @@
 """llama.cpp's control vectors: GGUF files with a direction to add to the output of each block but the first."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,11 @@ def write(path: Path, directions: Tensor, model_hint: str, *, overwrite: bool) -
             writer.write_tensors_to_file()
         finally:
             writer.close()
+        # NumPy's tofile does not report a failed write that was still in its buffer.
+        with contextlib.suppress(ValueError):
+            if torch.equal(read(partial, len(directions))[1:], directions[1:]):
+                return
+        raise OSError(f"cannot write {path}: it came out incomplete; the disk may be full")
 
 
 def read(path: Path, layers: int | None) -> Tensor:

@@ -183,7 +183,7 @@ class Steering:
         path: str | os.PathLike[str],
         *,
         strength: float | None = None,
-        model_hint: str = "",
+        model_hint: str = "unknown",
         skip_first_layer: bool = False,
         overwrite: bool = False,
     ) -> None:
@@ -210,7 +210,7 @@ class Steering:
                 "a control vector cannot steer layer 0's output, so it would not equal this steering: mask that layer "
                 "off, or pass skip_first_layer=True (--skip-first-layer)"
             )
-        control_vector.write(Path(path), offsets, model_hint, overwrite=overwrite)
+        control_vector.write(Path(path), offsets, model_hint or "unknown", overwrite=overwrite)
 
     @classmethod
     def load(

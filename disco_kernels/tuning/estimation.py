@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from ..data import Pair, Pairs
 from ..models.families import find_decoder
 from ..models.steer import unsteered
 from ..models.taps import projected_means, projects_linearly
+from ..progress import progress_bar
 from ..runtime.scoring import last_token_activations
 from ..steering import Steering
 from ..steering.spaces import check_space
@@ -55,7 +55,7 @@ def estimate(
     decoder, _ = find_decoder(model)
     team = team_for(model, lambda: ["estimate", spaces, pairs_digest(*sets), tokenizer.chat_template], distributed)
     total = sum(len(team.share(range(count))) for count in counts)
-    bar = tqdm(total=total, desc="Estimating", unit="example", delay=2, leave=False, disable=team.hides(None))
+    bar = progress_bar("Estimating", "example", team.shows(None), total=total)
     with unsteered(model) as state, bar:
         read = functools.partial(_read, model, tokenizer, team, bar)
         derived = [space for space in spaces if projects_linearly(decoder, space)]

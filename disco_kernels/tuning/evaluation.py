@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..models.patching import borrowed
+from ..progress import progress_bar
 from ..steering import Steering
 from .bench import Bench
 from .examples import as_pairs, mark, pairs_digest, tensors_digest
@@ -81,9 +81,8 @@ def evaluate(
         return ["evaluate", list(settings.items()), pairs_digest(pairs, answered), grading]
 
     team = team_for(model, job, distributed)
-    hidden = team.hides(progress)
     with borrowed(model):
-        for name, steering in tqdm(candidates.items(), desc="Evaluating", unit="method", leave=False, disable=hidden):
+        for name, steering in progress_bar("Evaluating", "method", team.shows(progress), candidates.items()):
             strengths = {} if steering is None else steering.strengths
             one = bench.of([steering and steering.only(*strengths)])
             (scores,) = measure(scorer, one, pairs, team)

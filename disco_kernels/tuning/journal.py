@@ -49,9 +49,11 @@ def _open(path: Path, identity: dict[str, str]) -> list[dict[str, Any]]:
         found, *entries = map(json.loads, whole.splitlines())
         if found["kind"] != header["kind"]:
             raise KeyError("kind")
-        _values(entries)
+        _values(entries if (version := found["format_version"]) == header["format_version"] else [])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a search journal, or is damaged") from error
+    if version != header["format_version"]:
+        raise ValueError(f"{path} has format version {version}, which this release cannot read: upgrade disco_kernels")
     if differing := [name for name, value in header.items() if found.get(name) != value]:
         raise ValueError(f"{path} is from a search with another {' and '.join(differing)}; delete it to start anew")
     os.truncate(path, len(whole))

@@ -14,7 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..models.families import find_decoder
+from ..models.insides import streams
+from ..models.patching import home_of
 from ..models.sharding import works_in_lockstep
+from ..models.steer import unsteered
 from .examples import digest, model_digest
 
 T = TypeVar("T", bound=Sequence[Any])
@@ -32,9 +36,9 @@ class Team:
         self._parts: int = group.size() if group is not None and divides else 1
         self._part: int = group.rank() if self._parts > 1 else 0
 
-    def hides(self, progress: bool | None) -> bool | None:
-        """A progress bar's ``disable``: only the leader shows one."""
-        return True if not self.leads else None if progress is None else not progress
+    def shows(self, progress: bool | None) -> bool | None:
+        """Only the leader has a progress bar."""
+        return progress if self.leads else False
 
     def share(self, items: T) -> T:
         """This rank's run of the items. Neighbours stay together, since they tend to share prefixes."""
@@ -42,8 +46,11 @@ class Team:
         return items if self._parts == 1 else items[start:stop]  # type: ignore[return-value]
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every share's result, which must be JSON, in order. If one rank's work fails, all ranks raise."""
-        return [work()] if self._parts == 1 else self._exchange(work)
+        """Every share's result, which must be JSON, in order. If one rank's work fails, all ranks raise.
+
+        Ranks that all do the whole work take the leader's result, since a judge may tell each something else.
+        """
+        return [work()] if self._group is None else self._exchange(work)[: self._parts]
 
     def from_leader(self, work: Callable[[], Any]) -> Any:
         return work() if self._group is None else self._exchange(work if self.leads else lambda: None)[0]
@@ -86,20 +93,42 @@ def team_for(model: Any, job: Callable[[], Any], distributed: bool | None) -> Te
         name, divides = digest(job()), False
     else:
         name, divides = digest([model_digest(model), job()]), True
-    _CALLS[name] += 1
-    key, deadline = f"{name}/{_CALLS[name]}", time.monotonic() + PATIENCE[distributed]
-    arrived = store.add(key, 1)
-    while arrived < size and time.monotonic() < deadline:
-        time.sleep(0.02)
-        arrived = store.add(key, 0)
-    # The first to decide does so for all, so a rank that comes late cannot wait for those that gave up.
-    if store.compare_set(f"{key}/shared", "", "yes" if arrived == size else "no") == b"yes":
-        return Team(_group(*place), divides)
-    reason = f"not all {size} ranks made this call with the same model and arguments within {PATIENCE[distributed]:g} s"
+    if not _all_arrive(store, name, size, PATIENCE[distributed]):
+        reason = f"not all {size} ranks made this call with the same model and arguments in {PATIENCE[distributed]:g} s"
+    elif _agree_on(model, team := Team(_group(*place), divides)):
+        return team
+    else:
+        reason = "the ranks' models have the same weights but give different results, as with other adapters or hooks"
     if distributed:
         raise RuntimeError(reason)
-    warnings.warn(f"{reason}, so this one works alone; pass distributed=False if that is intended", stacklevel=3)
+    warnings.warn(f"{reason}, so this rank works alone; pass distributed=False if that is intended", stacklevel=3)
     return Team()
+
+
+def _all_arrive(store: Any, name: str, size: int, patience: float) -> bool:
+    """The first to decide does so for all, so no rank waits for one that has given up."""
+    while store.check([decision := f"{name}/{_CALLS[name]}"]):
+        _CALLS[name] += 1
+    deadline, arrived = time.monotonic() + patience, store.add(f"{decision}/arrived", 1)
+    while arrived < size and time.monotonic() < deadline:
+        time.sleep(0.02)
+        arrived = store.add(f"{decision}/arrived", 0)
+    return bool(store.compare_set(decision, "", "yes" if arrived == size else "no") == b"yes")
+
+
+@torch.no_grad()
+def _agree_on(model: Any, team: Team) -> bool:
+    """Whether every rank's model gives the same for a few tokens, up to what another kind of GPU would change."""
+    decoder, _ = find_decoder(model)
+    device, dtype = home_of(decoder)
+
+    def probe() -> Any:
+        with unsteered(model):
+            return streams(model, "residual", device, torch.arange(2, 10)[None])[1][0, -1].tolist()
+
+    outputs = torch.tensor(team.each(probe))
+    allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * outputs[0].norm()
+    return not ((outputs - outputs[0]).norm(dim=1) > allowed).any()
 
 
 def _place() -> tuple[Any, int, int] | None:

@@ -1,5 +1,6 @@
 """Scorers: what a search maximises or keeps under a limit, and what an evaluation reports."""
 
+import functools
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -128,12 +129,16 @@ class Disfluency:
         rows = [*plain.answer_tokens(prompts), *bench.answer_tokens(prompts)]
         encoded = Prompter(bench.tokenizer).prompts(prompts)
         grades = []
+
+        @functools.cache
+        def bar_for(index: int) -> float:
+            return _surprise(plain, encoded, rows[0], [index])[0] + 1 if rows[0][index] else 0.0
+
         for row in rows[1:]:
             flagged = [self._is_broken(bench, own, usual) for own, usual in zip(row, rows[0], strict=True)]
             unsure = [i for i, own in enumerate(row) if own and own != rows[0][i] and not flagged[i]]
             for index, nats in zip(unsure, _surprise(plain, encoded, row, unsure), strict=True):
-                usual = _surprise(plain, encoded, rows[0], [index]) if nats > self.surprise and rows[0][index] else []
-                flagged[index] = nats > max([self.surprise, *(value + 1 for value in usual)])
+                flagged[index] = nats > self.surprise and nats > bar_for(index)
             grades.append([float(flag) for flag in flagged])
         return grades
 

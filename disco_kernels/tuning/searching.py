@@ -6,34 +6,19 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from ..data import Pair
 from ..models.families import find_decoder, geometry_of
 from ..models.patching import borrowed
+from ..progress import progress_bar
 from ..steering import Steering
 from .bench import Bench
 from .examples import as_pairs, digest, marks, model_digest, pairs_digest, tensors_digest, tokenizer_digest
-from .journal import Journal, Value
-from .measuring import mean, measure
-from .procedures import FULL, QUICK, Found, Measurement, Procedure, Search, Setting, together
+from .journal import Journal
+from .methods import METHODS, PAPER_METHODS, spaces_of
+from .procedures import FULL, QUICK, Found, Search, Setting, together
 from .ranks import team_for
 from .scorers import Disfluency, Preference, Scorer
-
-# In the order of the paper's table 1.
-METHODS = {
-    "caa": ("residual",), "iti": ("head_out",), "post-attn": ("post_attn",), "mlp-in": ("mlp_in",),
-    "mlp-out": ("mlp_out",), "comm": ("attn_in",), "attn-out": ("attn_out",),
-    "disco-q": ("q",), "disco-v": ("v",), "disco-qv": ("q", "v"), "keys": ("k",),
-}  # fmt: skip
-PAPER_METHODS = tuple(method for method in METHODS if method != "keys")
-
-
-def spaces_of(methods: Sequence[str]) -> list[str]:
-    for method in methods:
-        if method not in METHODS:
-            raise ValueError(f"unknown method {method!r}; the methods are {', '.join(METHODS)}")
-    return list(dict.fromkeys(space for method in methods for space in METHODS[method]))
+from .trials import Trials
 
 
 def search(
@@ -114,8 +99,8 @@ def search_methods(
     plan = Search(procedure, 1 if direction == "promote" else -1, limit, effort)
     job = [identity | {"model": None, "tokenizer": tokenizer.chat_template}, list(methods), repr(plan), width]
     team = team_for(model, lambda: job, distributed)
-    with borrowed(model), tqdm(desc="Searching", unit="trial", leave=False, disable=team.hides(progress)) as bar:
-        runner = _Runner(
+    with borrowed(model), progress_bar("Searching", "trial", team.shows(progress)) as bar:
+        runner = Trials(
             Bench(model, tokenizer, [], length), steering, jobs, Journal(journal, identity, team), width, bar
         )
         runner.check_grades(["score", "degradation"] if procedure == "bounded" else ["score"])
@@ -142,68 +127,3 @@ def search_methods(
     if ungraded := sum(runner.values[each].ungraded for each in runner.used):
         warnings.warn(f"{ungraded} grades could not be read, and were left out of their trials' means", stacklevel=2)
     return results
-
-
-class _Runner:
-    """Makes the measurements that procedures ask for."""
-
-    def __init__(
-        self, bench: Bench, steering: Steering, jobs: dict[str, Any], journal: Journal, width: int, bar: Any
-    ) -> None:
-        self._bench, self._steering, self._jobs, self._journal = bench, steering, jobs, journal
-        self._width, self._bar = width, bar
-        self._candidates: dict[Setting, Steering | None] = {Setting(): None}
-        self.values = journal.values
-        self.used: dict[Measurement, None] = {}  # in order, and without those that were only run ahead
-
-    def check_grades(self, measures: list[str]) -> None:
-        for name, value in zip(measures, self._answer([(name, Setting()) for name in measures], []), strict=True):
-            if value is None:
-                raise ValueError(f"{self._jobs[name][0].name!r} gave no readable grade for the unsteered model")
-
-    def run(self, procedure: Procedure[Any]) -> Any:
-        reply: Any = None
-        while True:
-            try:
-                ask = procedure.send(reply)
-            except StopIteration as stop:
-                return stop.value
-            reply = self._answer(*ask)
-
-    def _answer(self, needed: list[Measurement], likely: list[Measurement]) -> list[float | None]:
-        for name, (scorer, pairs) in self._jobs.items():
-            now, later = ([s for n, s in each if n == name and (n, s) not in self.values] for each in (needed, likely))
-            # Rows that the last batch has to spare go to what will probably be asked for next.
-            settings = list(dict.fromkeys(now + later))[: -(-len(set(now)) // self._width) * self._width]
-            for first in range(0, len(settings), self._width):
-                batch = settings[first : first + self._width]
-                rows = measure(
-                    scorer, self._bench.of([self._candidate(setting) for setting in batch]), pairs, self._journal.team
-                )
-                self._journal.add(
-                    {(name, s): Value(mean(r), len(pairs) - len(r)) for s, r in zip(batch, rows, strict=True)}
-                )
-                self._bar.update(len(batch))
-        self.used |= dict.fromkeys(needed)
-        return [self.values[each].mean for each in needed]
-
-    def _candidate(self, setting: Setting) -> Steering | None:
-        if setting not in self._candidates:
-            if len(self._candidates) > 256:  # each holds its vectors
-                self._candidates = {Setting(): None}
-                self._bench.forget_steered_answers()
-            heads = dict(setting.heads)
-            self._candidates[setting] = self._steering.only(*heads).top(**heads).at(**dict(setting.strengths))
-        return self._candidates[setting]
-
-    def trials(self, spaces: Sequence[str]) -> list[dict[str, Any]]:
-        """Those that steered no other space."""
-        names = {spaces: method for method, spaces in METHODS.items()} | {(): "unsteered"}
-        trials: dict[Setting, dict[str, Any]] = {}
-        for name, setting in self.used:
-            heads, value = dict(setting.heads), self.values[name, setting]
-            if set(heads) <= set(spaces):
-                blank = {"method": names[tuple(heads)], "heads": heads, "strengths": dict(setting.strengths)}
-                trial = trials.setdefault(setting, blank | {"score": None, "degradation": None, "ungraded": 0})
-                trial |= {name: value.mean, "ungraded": trial["ungraded"] + value.ungraded}
-        return list(trials.values())

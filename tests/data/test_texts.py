@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import disco_kernels as dk
-from disco_kernels.data.texts import token_windows
+from disco_kernels.data.texts import Sample
 from tests.support import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -35,10 +35,10 @@ def test_bad_files(tmp_path, name, content, cause):
 @given(st.lists(st.integers(1, 9000), min_size=1, max_size=3), st.integers(2, 99), st.sampled_from(["ab ", "a"]))
 def test_windows_lose_less_than_one_window_of_text(sizes, length, word):
     texts = [(word * size)[:size].strip() for size in sizes]
-    windows = token_windows(TOKENIZER, texts, length, 10**6, 0)
+    windows = Sample(TOKENIZER, texts, 10**6, 0).windows(length, 10**6)
     assert (windows[:, 0] == 1).all() and (windows[:, 1:] != 1).all() and windows.shape[1] <= length
     assert 0 <= sum(len(text) + 1 for text in texts) - windows[:, 1:].size < length
 
 
 def test_control_tokens_in_a_text_stay_text():
-    assert TOKENIZER.convert_tokens_to_ids("<turn>") not in token_windows(TOKENIZER, "a <turn> b", 64, 64, 0)
+    assert TOKENIZER.convert_tokens_to_ids("<turn>") not in Sample(TOKENIZER, "a <turn> b", 64, 0).tokens()

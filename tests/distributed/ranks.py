@@ -70,7 +70,15 @@ def shared_work(folder):
     with pytest.raises((RuntimeError, ZeroDivisionError), match="division by zero"):
         dk.evaluate(model, tiny_tokenizer(), alone[0], PAIRS[11:], scorer=Failing())
 
+    with hooked(model, random_steering(model), v=float(RANK)), pytest.warns(UserWarning, match="different results"):
+        dk.estimate(model, tiny_tokenizer(), PAIRS)
+
     ranks.PATIENCE[None] = 0.2
+    if RANK == 0:
+        with pytest.warns(UserWarning, match="works alone"):
+            dk.estimate(model, tiny_tokenizer(), PAIRS)
+    dist.barrier()
+    dk.estimate(model, tiny_tokenizer(), PAIRS, distributed=True)
     own = dk.estimate(model, tiny_tokenizer(), PAIRS[RANK::2], distributed=False)
     with pytest.warns(UserWarning, match="works alone"):
         assert_same(dk.estimate(model, tiny_tokenizer(), PAIRS[RANK::2]).vectors, own.vectors)
@@ -94,6 +102,17 @@ def tensor_parallel(folder):
             gradients.append(steering.vectors["q"].grad)
         assert_same(*gradients)
     assert_same_job(whole_job(model, folder / "journal"), whole_job(truth_model, distributed=False))
+
+    class Fickle(Counting):
+        def __call__(self, bench, pairs):
+            return [[RANK] * len(pairs)]
+
+    assert (
+        dk.evaluate(model, tiny_tokenizer(), steering.at(v=1), PAIRS, scorer=Fickle(), answered_pairs=0)
+        .results[1]
+        .score
+        == 0
+    )
     for view in (
         lambda m: dk.NormedLens(m).read(ids).kl,
         lambda m: dk.value_tokens(m, steering).promoted_logits,

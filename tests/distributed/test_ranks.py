@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import disco_kernels as dk
-from tests.cli.conftest import run  # noqa: F401
 from tests.support import ALL_FAMILIES, assert_same, needs_triton, tiny_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -52,7 +51,7 @@ def test_tensor_parallelism(tmp_path):
     assert len(list(tmp_path.glob("rank*.json"))) == 2
 
 
-def test_the_search_command_on_two_nodes(run):  # noqa: F811
+def test_the_search_command_on_two_nodes(run):
     command = "search pairs.csv --model model --quick --limit 1 --max-new-tokens 3 --device cpu --json -o"
     one = run(f"{command} one.safetensors")
     two = json.loads(torchrun("disco_kernels", *command.split(), "two.safetensors", nodes=2))

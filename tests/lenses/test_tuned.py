@@ -1,6 +1,7 @@
 import copy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 import disco_kernels as dk
 from disco_kernels.lenses import training
 from disco_kernels.lenses.translators import Translators
-from tests.support import DEVICE, FAMILIES, TRITON, assert_same, tiny_model, tiny_tokenizer, tokens
+from disco_kernels.models.unembedding import Unembedding
+from tests.support import DEVICE, FAMILIES, TRITON, assert_same, random_steering, tiny_model, tiny_tokenizer, tokens
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then (at 9) it's off to bed! " * 20
 SMALL = {"steps": 6, "batch_tokens": 32, "window": 16}
@@ -79,6 +81,22 @@ def test_a_resumed_training_equals_an_unbroken_one(tmp_path, monkeypatch, stop):
     assert len(calls) == 4 + 3 and all(map(torch.equal, lens.translators, truth.translators))
 
 
+def test_autocast_and_numpys_numbers_change_nothing(tmp_path):
+    model = tiny_model()
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        lens = trained(model, steps=np.int64(6), learning_rate=np.float32(1))
+        assert Unembedding(model).head.weight.data_ptr() == model.lm_head.weight.data_ptr()
+    lens.save(tmp_path / "lens")
+    assert all(map(torch.equal, lens.translators, trained(model).translators))
+
+
+def test_a_checkpoint_belongs_to_its_steering(tmp_path):
+    with dk.steer(model := tiny_model(), random_steering(model), v=1.0):
+        trained(model, checkpoint=tmp_path / "checkpoint")
+    with pytest.raises(ValueError, match="other steering"):
+        trained(model, checkpoint=tmp_path / "checkpoint")
+
+
 def test_a_checkpoint_replaces_no_other_file(tmp_path):
     model, notes, lens = tiny_model(), tmp_path / "notes", tmp_path / "lens"
     notes.write_text("mine")
@@ -123,6 +141,7 @@ def test_a_version_1_file_opens():
     ("texts", "options", "cause"),
     [
         ("book.txt", {}, "pathlib.Path"),
+        ([__file__] * 9, {}, "names a file"),
         ([" \n"], {}, "no text"),
         ([3], {}, "strings or paths"),
         (TEXT, {"steps": 0}, "steps"),

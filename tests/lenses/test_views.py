@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from disco_kernels.data.texts import token_windows
+from disco_kernels.data.texts import Sample
 from tests.lenses.test_lens import streams
 from tests.lenses.test_tuned import TEXT
 from tests.support import DEVICE, FAMILIES, assert_same, editing, random_steering, tiny_model, tiny_tokenizer, tokens
@@ -65,15 +65,18 @@ def test_diagnostics_agree_with_numpy():
     model, tokenizer = tiny_model("gemma2"), tiny_tokenizer()
     model.model.embed_tokens.weight[:, 3] *= 1000  # a rogue dimension
     found = dk.diagnose(model, tokenizer, TEXT, tokens=1280, window=16)
-    every = torch.from_numpy(token_windows(tokenizer, TEXT, 16, 2**22, 0))
-    covariances = [np.cov(s.flatten(0, 1).double().cpu().numpy().T) for s in streams(model, every[:80].to(DEVICE))]
+    every = torch.from_numpy(Sample(tokenizer, TEXT, 2**22, 0).windows(16, 80))
+    covariances = [np.cov(s.flatten(0, 1).double().cpu().numpy().T) for s in streams(model, every.to(DEVICE))]
     trimmed = [(u[:, 2:] * s[2:]) @ u[:, 2:].T for u, s, _ in map(np.linalg.svd, covariances)]
     for ours, matrices in (found.similarity, covariances), (found.similarity_without_top, trimmed):
         flat = np.stack([m.ravel() / np.linalg.norm(m) for m in matrices])
         np.testing.assert_allclose(ours, flat @ flat.T, atol=1e-4)
     assert found.similarity[0, 2] > 0.99 > found.similarity_without_top[0, 2]
-    assert_same(found.kl["Normed Lens"], dk.NormedLens(model).read(every[:80]).mean_kl)
-    norms, seen = np.linalg.norm(model.lm_head.weight.cpu(), axis=1), np.unique(every, return_counts=True)
+    assert_same(found.kl["Normed Lens"], dk.NormedLens(model).read(every).mean_kl)
+    norms, seen = (
+        np.linalg.norm(model.lm_head.weight.cpu(), axis=1),
+        np.unique(tokenizer(TEXT)["input_ids"][1:], return_counts=True),
+    )
     assert found.longest(3).tolist() == np.argsort(-norms)[:3].tolist() and found.tokens == 1280
     assert found.frequency_correlation == pytest.approx(np.corrcoef(norms[seen[0]], np.log(seen[1]))[0, 1], abs=1e-5)
 

@@ -160,3 +160,23 @@ def test_nothing_is_overwritten_or_left_out(tmp_path):
     with pytest.raises(ValueError, match="merge_and_unload"):
         dk.export(get_peft_model(model, LoraConfig()), steering, tmp_path / "out", **QV)
     assert contents(tmp_path) == before
+
+
+def test_a_model_that_is_not_what_its_files_say_is_refused(tmp_path):
+    model, qwen = stored(tmp_path / "source"), tiny_model("qwen2").bfloat16()
+    steering = random_steering(model)
+    (tmp_path / "source" / "adapter_config.json").write_text("{}")
+    del model.model.layers[1]
+    qwen.model.layers[0].self_attn.q_proj.bias.fill_(40)
+    for source, cause in (tmp_path / "source", "PEFT adapter"), (model, "configuration says 2"), (qwen, "rounding"):
+        with pytest.raises(ValueError, match=cause):
+            dk.export(source, steering, tmp_path / "out", tokenizer=tiny_tokenizer(), q=0.03)
+
+
+def test_a_private_folder_stays_private_and_a_lost_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    model = tiny_model()
+    model.config.name_or_path = "acme/secret"
+    monkeypatch.setattr(sources, "snapshot_download", lambda *_, **__: pytest.fail("it was sent"))
+    (tmp_path / "out").mkdir(0o700)
+    folder = dk.export(model, random_steering(model), tmp_path / "out", tokenizer=tiny_tokenizer(), **QV)
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))

@@ -53,9 +53,10 @@ def test_a_summary_agrees_with_float64(backend, rows, hidden, size, dtype, softc
     check(vocabulary.summarise(x, head, top_k, target, backend), x, head, top_k, target)
 
 
-def test_the_chunked_path_over_several_tiles():
+@pytest.mark.parametrize("top_k", [5, 300])
+def test_the_chunked_path_over_several_tiles(top_k):
     x, head, target = case(350, 16, 5000, torch.float32, 8.0, True, period=3)
-    check(vocabulary.summarise(x, head, 5, target, "torch"), x, head, 5, target)
+    check(vocabulary.summarise(x, head, top_k, target, "torch"), x, head, top_k, target)
 
 
 @needs_triton

@@ -237,7 +237,7 @@ def test_a_strength_set_mid_generation_applies_to_the_next_token(request, backen
     assert torch.equal(changed[:, :6], steady[:, :6]) and not torch.equal(changed, steady)
 
 
-@every_family
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text"])
 @pytest.mark.parametrize("backend", [TRITON, BACKENDS[2], *BACKENDS[3:]])
 def test_one_graph_serves_any_steering_length_and_cache(compare, captures, family, backend):
     model = tiny_model(family)

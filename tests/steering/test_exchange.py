@@ -27,6 +27,7 @@ def test_what_is_written_is_the_offset_of_each_block(tmp_path):
     steering.save_gguf(path)
     reader = gguf.GGUFReader(path)
     assert reader.fields["general.architecture"].contents() == "controlvector"
+    assert reader.fields["controlvector.model_hint"].contents()  # repeng insists on one
     found = {tensor.name: tensor.data for tensor in reader.tensors}
     assert list(found) == ["direction.1", "direction.2", "direction.3"] and not found["direction.2"].any()
     np.testing.assert_array_equal(found["direction.3"], -2 * vectors[3, 0].numpy(), strict=True)

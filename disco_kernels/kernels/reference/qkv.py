@@ -41,6 +41,11 @@ def look_up(table: Tensor, slots: Tensor | None) -> Tensor:
     return torch.where((inside == slots)[..., None, None], table[inside], 0.0)
 
 
+def looked_up(tables: Tensor, slots: Tensor) -> Tensor:
+    """``[layers, slots, ...]`` as tables of one slot, whose entry broadcasts over the tokens. Only for this module."""
+    return look_up(tables.transpose(0, 1).flatten(2), slots).movedim(-2, 0).unflatten(-1, tables.shape[2:])[:, None]
+
+
 def add_offset(x: Tensor, table: Tensor, slots: Tensor | None) -> Tensor:
     """Steers ``x [batch, tokens, heads * width]`` outside the projection, rounding once."""
     return (x + look_up(table, slots).flatten(-2)).to(x.dtype)

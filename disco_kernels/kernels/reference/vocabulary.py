@@ -51,7 +51,7 @@ def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, with_ent
 
 
 def _summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool) -> Summary:
-    parts = []
+    parts, best, best_tokens = [], _widened(x[:, :0]), x.new_empty(len(x), 0, dtype=torch.int64)
     for tokens in _stretches(x, head):
         z = logits(x, head, tokens)
         top_logits, top_tokens = _top(z, top_k)
@@ -65,8 +65,12 @@ def _summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, with_en
         if with_entropy:
             moment = z.mul_(weights).sum(1, keepdim=True)
         total = weights.sum(1, keepdim=True)
-        parts.append((peak, total, moment, overlap, top_logits, top_tokens + tokens.start))
-    return Parts(*(torch.cat(each, 1) for each in zip(*parts, strict=True))).merged(top_k)
+        parts.append((peak, total, moment, overlap))
+        best, best_tokens = torch.cat([best, top_logits], 1), torch.cat([best_tokens, top_tokens + tokens.start], 1)
+        if best.shape[1] > max(top_k, 256):
+            best, places = best.topk(top_k)
+            best_tokens = best_tokens.gather(1, places)
+    return Parts._make([*(torch.cat(each, 1) for each in zip(*parts, strict=True)), best, best_tokens]).merged(top_k)
 
 
 def _top(z: Tensor, count: int) -> tuple[Tensor, Tensor]:

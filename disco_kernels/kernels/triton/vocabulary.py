@@ -60,6 +60,7 @@ def cross_entropy_and_gradient(x: Tensor, weight: Tensor, softcap: float, target
     products, losses = x @ weight.T, x.new_empty(len(x), dtype=torch.float32)
     launch(
         gradient_kernel, (len(x),), x.device, products, target.contiguous(), losses, float(softcap),
-        GAIN if x.dtype.itemsize == 2 else 1.0, VOCABULARY=len(weight), CAPPED=bool(softcap), BLOCK=8192, num_warps=16,
+        GAIN if products.dtype.itemsize == 2 else 1.0, VOCABULARY=len(weight), CAPPED=bool(softcap),
+        BLOCK=8192, num_warps=16,
     )  # fmt: skip
     return losses, back_project(products, weight)

@@ -37,6 +37,7 @@ class Source:
     sizes: dict[str, int]
     config: dict[str, Any]
     revision: str | None = None
+    on_hub = True  # a name that is not a folder may be looked up
 
     def tensor(self, name: str) -> Tensor:
         raise NotImplementedError
@@ -53,7 +54,13 @@ class Source:
 
     def copy_companions(self, folder: Path) -> None:
         """Byte for byte, so that a server reads the tokenizer that it would have read."""
-        home = _home(self.name, list(_COMPANIONS), self.revision)
+        if not self.name or not (self.on_hub or Path(self.name).is_dir()):
+            return
+        home = _home(self.name, [*_COMPANIONS, "config.json"], self.revision)
+        # A model from a subfolder, or with a resized vocabulary, may not go with the files there.
+        theirs, ours = (c.get("text_config", c) for c in (json.loads((home / "config.json").read_bytes()), self.config))
+        if any(theirs.get(key, ours.get(key)) != ours.get(key) for key in ("model_type", "hidden_size", "vocab_size")):
+            return
         for path in (path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()):
             (copied := folder / path.relative_to(home)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copied)
@@ -77,8 +84,10 @@ def source_of(model: nn.Module | str | os.PathLike[str]) -> Source:
 
 class _Loaded(Source):
     def __init__(self, model: nn.Module) -> None:
-        find_decoder(model)
+        decoder, _ = find_decoder(model)
         self.model = model = uncompiled(model)
+        if len(decoder.layers) != (stated := decoder.config.num_hidden_layers):
+            raise ValueError(f"the model has {len(decoder.layers)} layers, but its configuration says {stated}")
         if getattr(model, "peft_config", None):
             raise ValueError("the model has a PEFT adapter, which would be left out; export model.merge_and_unload()")
         self._tensors = model.state_dict()
@@ -91,7 +100,7 @@ class _Loaded(Source):
             if config.tie_word_embeddings:
                 del self._tensors["lm_head.weight"]
         self.name, self.revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
-        self.config = json.loads(config.to_json_string())
+        self.config, self.on_hub = json.loads(config.to_json_string()), self.revision is not None
         self.sizes = {name: tensor.nbytes for name, tensor in self._tensors.items()}
 
     def tensor(self, name: str) -> Tensor:
@@ -101,7 +110,9 @@ class _Loaded(Source):
 class _Stored(Source):
     def __init__(self, name: str) -> None:
         self.name, self._files, self.sizes = name, {}, {}
-        home = _home(name, ["config.json"], None)
+        home = _home(name, ["config.json", "adapter_config.json"], None)
+        if (home / "adapter_config.json").exists():
+            raise ValueError(f"{name} has a PEFT adapter, which would be left out; merge it first")
         with torch.device("meta"):
             self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(home))
         find_decoder(self.model)  # before any weights are fetched
@@ -111,6 +122,8 @@ class _Stored(Source):
         if not (home / shards[0]).is_file() and (home / INDEX).is_file():
             shards = sorted(set(json.loads((home / INDEX).read_bytes())["weight_map"].values()))
         for path in (home / shard for shard in shards):
+            if not path.is_file():
+                raise FileNotFoundError(f"{name} has no {path.name}; only safetensors checkpoints are read")
             try:
                 with safe_open(path, "pt") as opened:
                     for key in opened.keys():  # noqa: SIM118 (not a mapping)

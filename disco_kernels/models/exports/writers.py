@@ -17,6 +17,7 @@ from .biases import Biases
 from .sources import INDEX, Source
 
 _METADATA = {"format": "pt"}
+_MOST_ROUNDING = 0.1
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -32,6 +33,7 @@ def write_checkpoint(folder: Path, source: Source, biases: Biases, shard_bytes: 
         for place, name in source.projections().items()
         if place[1] in family.biases
     }
+    _check_rounding(source, biases, changed)
     sizes = source.sizes | {name: bias.nbytes for name, bias in changed.items()}
     shards, room = [[]], shard_bytes  # type: list[list[str]], int
     for name, size in sizes.items():
@@ -60,6 +62,20 @@ def _bias(source: Source, name: str, added: Tensor | None) -> Tensor:
     if not bias.isfinite().all():
         raise ValueError(f"the bias of {name} would not be finite in {bias.dtype}; use a lower strength")
     return bias
+
+
+def _check_rounding(source: Source, biases: Biases, changed: dict[str, Tensor]) -> None:
+    """A small offset on a large 16-bit bias is rounded away."""
+    names, lost, whole = source.projections(), 0.0, 0.0
+    for place, added in biases.items():
+        name = f"{names[place]}.bias"
+        kept = changed[name].float() - (source.tensor(name) if name in source.sizes else 0)
+        lost, whole = lost + float((kept - added).square().sum()), whole + float(added.square().sum())
+    if lost > _MOST_ROUNDING**2 * whole:
+        raise ValueError(
+            f"rounding the biases to {changed[name].dtype} would change the steering by {(lost / whole) ** 0.5:.0%}; "
+            "export an adapter, or the model in float32"
+        )
 
 
 def write_adapter(folder: Path, source: Source, biases: Biases) -> None:

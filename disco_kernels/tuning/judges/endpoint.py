@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from ...progress import progress_bar
 from .address import Address
 from .cache import ReplyCache, default_folder
 from .judge import check_at_least, check_prompts
@@ -66,7 +65,7 @@ class EndpointJudge:
         waiting = [prompt for prompt, reply in replies.items() if reply is None]
         stop = threading.Event()
         with (
-            tqdm(total=len(waiting), desc="Judging", unit="prompt", delay=2, leave=False, disable=None) as bar,
+            progress_bar("Judging", "prompt", None, total=len(waiting)) as bar,
             ThreadPoolExecutor(self._concurrency) as pool,
         ):
             try:

@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from ...data.prompts import Prompter
 from ...models.patching import in_eval_mode
 from ...models.steer import unsteered
+from ...progress import progress_bar
 from ...runtime.generation import generate
 from ..bench import continuations
 from .judge import check_at_least, check_prompts
@@ -61,7 +60,7 @@ class LocalJudge:
         with (
             _unsteered(self._model) as run,
             in_eval_mode(self._model),
-            tqdm(total=len(waiting), desc="Judging", unit="prompt", delay=2, leave=False, disable=None) as bar,
+            progress_bar("Judging", "prompt", None, total=len(waiting)) as bar,
         ):
             for start in range(0, len(waiting), self._batch_size):
                 batch = waiting[start : start + self._batch_size]

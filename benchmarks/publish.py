@@ -1,0 +1,168 @@
+"""Writes the tables and plots of docs/benchmarks.md from results/: ``python -m benchmarks.publish``."""
+
+import csv
+import fnmatch
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from disco_kernels.report.drawing import BLUE, GREEN, GREY, ORANGE, VERMILION, house_style
+
+RESULTS = Path(__file__).with_name("results")
+DOCS = Path(__file__).parents[1] / "docs"
+CARDS = ("H100", "A100", "A6000")
+OVERHEADS = {"one head": BLUE, "all heads": GREEN, "unsteered again": GREY, "hooks": VERMILION}
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+
+def cases():
+    """Each device's cases, each with its contenders' rows."""
+    found = defaultdict(lambda: defaultdict(dict))
+    for path in sorted(RESULTS.glob("*.csv")):
+        for row in rows_of(path):
+            found[row["device"]][f"{path.stem}: {row['case']}"][row["contender"]] = row
+    return found
+
+
+def duration(row):
+    seconds = float(row["seconds"])
+    return (
+        f"{seconds:.3g} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.3g} ms"
+        if seconds >= 1e-3
+        else f"{seconds * 1e6:.0f} µs"
+    )
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def duels(own):
+    """Each case that has a peer: its name, our row, and the best peer's."""
+    for name, rows in own.items():
+        if peers := [row for row in rows.values() if row["role"] == "peer"]:
+            yield name, next(iter(rows.values())), min(peers, key=lambda row: float(row["ratio"]))
+
+
+def peer_table(own):
+    reasons, rows = json.loads((RESULTS / "reasons.json").read_text(encoding="utf-8")), []
+    for name, ours, peer in duels(own):
+        ratio, margin = float(peer["ratio"]), float(peer["margin"])
+        remark = f"{ours['note']} against {peer['note']}" if "GB extra" in ours["note"] else ""
+        if round(ratio, 2) < 1:
+            why = next((text for pattern, text in reasons.items() if fnmatch.fnmatch(name, pattern)), None)
+            remark = f"**Slower.** {why}" if why else "Within the noise." if ratio + margin >= 1 else "**Slower.**"
+        speed = f"{ratio:.2f}x ± {margin:.2f}"
+        rows.append([f"`{name}`", duration(ours), f"{peer['contender']}, {duration(peer)}", speed, remark])
+    return table(["Case", "Ours", "Best peer", "Speed-up", ""], rows)
+
+
+def overheads(own):
+    return {name.removeprefix("overhead: "): rows for name, rows in own.items() if name.startswith("overhead")}
+
+
+def overhead_table(own):
+    def cell(row):
+        return "" if row is None else f"{float(row['ratio']) - 1:+.1%} ± {100 * float(row['margin']):.1f}"
+
+    rows = [
+        [f"`{n}`", duration(r["unsteered"]), *(cell(r.get(c)) for c in OVERHEADS)] for n, r in overheads(own).items()
+    ]
+    return table(["Case", "Unsteered", "One head", "All heads", "Noise: unsteered again", "Hooks"], rows)
+
+
+def command_table(own):
+    rows = own.get("commands: commands", {})
+    return table(["Command", "Time"], [[name, duration(row)] for name, row in rows.items()])
+
+
+def slug(device):
+    return re.sub(r"\W+", "-", device).lower()
+
+
+def sections():
+    found = cases()
+    missing = [card for card in CARDS if not any(card in device for device in found)]
+    parts = {"cards": f"Measured: {', '.join(found)}. **Not measured: {', '.join(missing) or 'none'}.**"}
+    for part, make in ("peers", peer_table), ("overhead", overhead_table), ("commands", command_table):
+        plot = "" if part == "commands" else f"![{part}](plots/{part}-{{}}.svg)\n\n"
+        parts[part] = "\n\n".join(
+            f"### {device}\n\n{plot.format(slug(device))}{make(own)}" for device, own in found.items()
+        )
+    return parts
+
+
+def page():
+    parts, text = sections(), (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    return re.sub(
+        r"<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- end -->", text, flags=re.S
+    )
+
+
+def save(figure, name):
+    (DOCS / "plots").mkdir(exist_ok=True)
+    figure.savefig(DOCS / "plots" / f"{name}.svg", metadata={"Date": None})
+
+
+def plot_peers(device, own):
+    ranked = sorted((float(peer["ratio"]), name) for name, _, peer in duels(own))
+    figure = Figure((7.5, 0.8 + 0.17 * len(ranked)), layout="constrained")
+    axes = figure.subplots()
+    for place, (ratio, _) in enumerate(ranked):
+        axes.plot([1, ratio], [place] * 2, color=BLUE if ratio >= 1 else VERMILION, marker="o", markevery=[1])
+    axes.set_yticks(range(len(ranked)), [name for _, name in ranked])
+    axes.set(xscale="log", xlabel="speed-up over the best peer", ylim=(-1, len(ranked)))
+    axes.set_xticks([0.25, 0.5, 1, 2, 4, 8], ["0.25", "0.5", "1", "2", "4", "8"])
+    axes.minorticks_off()
+    axes.grid(axis="x")
+    save(figure, f"peers-{slug(device)}")
+
+
+def plot_overhead(device, own):
+    found, figure = overheads(own), Figure((7.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for shift, (contender, colour) in enumerate(OVERHEADS.items()):
+        rows = {i + 0.15 * (shift - 1.5): each[contender] for i, each in enumerate(found.values()) if contender in each}
+        values, margins = (
+            [100 * (float(row[key]) - base) for row in rows.values()] for key, base in (("ratio", 1), ("margin", 0))
+        )
+        axes.errorbar(list(rows), values, margins, fmt="o", markersize=3, color=colour, label=contender)
+    axes.set_xticks(range(len(found)), list(found), rotation=30, ha="right")
+    axes.set_ylabel("time added, %")
+    axes.grid(axis="y")
+    figure.legend(loc="outside upper center", ncols=4)
+    save(figure, f"overhead-{slug(device)}")
+
+
+def plot_lenses():
+    rows, figure = rows_of(RESULTS / "quality" / "lens_kl.csv"), Figure((6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, colour in zip(list(rows[0])[1:], (BLUE, ORANGE, GREEN), strict=True):
+        axes.plot([float(row[name]) for row in rows], color=colour, label=name)
+    axes.set_yscale("symlog", linthresh=1)
+    axes.set(xlabel="layer (0 is the embeddings)", ylabel="KL to the final distribution, nats", ylim=(0, None))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid()
+    axes.legend()
+    save(figure, "lens-kl")
+
+
+def publish():
+    (DOCS / "benchmarks.md").write_text(page(), encoding="utf-8")
+    with house_style():
+        plot_lenses()
+        for device, own in cases().items():
+            plot_peers(device, own)
+            plot_overhead(device, own)
+
+
+if __name__ == "__main__":
+    publish()

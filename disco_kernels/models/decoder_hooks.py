@@ -1,0 +1,146 @@
+"""The hooks on a patched decoder, which read a call's arguments and hand its layers a ``ForwardPass``."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+from transformers.masking_utils import create_masks_for_generate
+
+from .families import CACHE_ARGUMENT, attentions_of, cache_in, is_causal
+from .forward_pass import ForwardPass
+from .key_layout import keys_by_layer, packed_keys, text_starts
+from .state import PatchState
+
+KEYWORD = "disco_pass"
+READINGS = "disco_readings"  # a keyword of the model's forward, for reading its spaces
+_POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
+
+
+def replaces_attention(config: Any) -> bool:
+    """Whether the configured attention is one whose result ours reproduces, not a paged or user-registered one."""
+    name = config._attn_implementation
+    return name in (None, "eager", "sdpa", "flex_attention") or name.startswith("flash_attention_")
+
+
+def is_placeholder(mask: Any) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.numel() == 0)
+
+
+def before_decoder(
+    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[()], dict[str, Any]] | None:
+    """A forward pre-hook that hands a ``ForwardPass`` to the layers, and keeps Transformers from building a mask."""
+    kwargs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+    if inputs is None or inputs.ndim < 2:
+        return None  # Transformers has the error for this
+    state: PatchState = decoder.disco_state
+    config, device = decoder.config, inputs.device
+    attentions = attentions_of(decoder)
+    if [getattr(attention, "disco_position", None) for attention in attentions] != list(range(state.geometry.layers)):
+        raise RuntimeError("the model's layers have changed since it was patched; call patch again")
+    batch, tokens = inputs.shape[:2]
+    mask, positions, cache = kwargs.get("attention_mask"), kwargs.get("position_ids"), cache_in(kwargs)
+    real = mask.to(device, torch.bool) if isinstance(mask, Tensor) and mask.ndim == 2 else None
+    if real is not None and real.shape[0] != batch:
+        raise ValueError(f"the attention mask has {real.shape[0]} rows, but the batch has {batch}")
+    ordinary_cache = cache is None or isinstance(cache, Cache)  # continuous batching has its own kind
+    cache = cache if ordinary_cache else None
+    starts = None
+    if mask is None and positions is not None and cache is None and _honours_packing(decoder, kwargs):
+        starts = text_starts(positions.to(device))
+
+    current = ForwardPass({}, None)
+    if (block := state.block) is not None:
+        if cache is not None:
+            block.check_cache(cache, real, batch)
+        numbers: Any = None
+        if block.start is not None:
+            past = 0 if cache is None else cache.get_seq_length()
+            numbers = token_numbers(tokens, past, mask, positions, device) if ordinary_cache else positions
+            numbers = numbers if starts is None else numbers - starts
+        current = ForwardPass.of(state, *block.select(batch, numbers, device))
+
+    causal = is_causal(config) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    if causal and ordinary_cache and replaces_attention(config) and (mask is None or real is not None):
+        if starts is None:
+            current.keys = keys_by_layer(cache, [a.layer_idx for a in attentions], tokens, real, device, state.backend)
+        else:
+            current.keys = packed_keys(starts, len(attentions), state.backend)
+        # A hook that takes keyword arguments may read or change the mask, so it gets Transformers' own.
+        if not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
+            kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
+    current.readings = kwargs.pop(READINGS, None)
+    kwargs[KEYWORD] = current
+    return (), kwargs
+
+
+def stand_alone(attention: Any, x: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> ForwardPass:
+    """The steering for a layer's call that did not come through the decoder's hook."""
+    if (block := attention.disco_state.block) is None:
+        return ForwardPass({}, None)
+    numbers = None
+    if block.start is not None:
+        past = 0 if cache is None else cache.get_seq_length(attention.layer_idx)
+        numbers = token_numbers(x.shape[1], past, mask, positions, x.device)
+    tables, slots = block.select(x.shape[0], numbers, x.device)
+    return ForwardPass(tables, slots, mesh=attention.disco_state.mesh)
+
+
+def after_decoder(decoder: Any, args: tuple[Any, ...], output: Any) -> None:
+    """A forward hook that records on the cache which steering filled it."""
+    values = list(output if isinstance(output, tuple) else output.values())
+    if (block := decoder.disco_state.block) is not None:
+        for value in values:
+            if isinstance(value, Cache):
+                block.stamp(value)
+    if _checkpoints(decoder) and not torch.compiler.is_compiling() and values[0].requires_grad:
+        values[0].register_hook(functools.partial(_check_still_patched, weakref.ref(decoder)))
+
+
+def _check_still_patched(decoder: Any, gradient: Tensor) -> None:
+    if decoder() is not None and not hasattr(decoder(), "disco_state"):
+        raise RuntimeError(
+            "gradient checkpointing runs the layers again, but the model is no longer patched: "
+            "call backward inside the steer block, or call patch(model) before it"
+        )
+
+
+def token_numbers(tokens: int, past: Any, mask: Any, positions: Tensor | None, device: torch.device) -> Any:
+    """Each new token's number in its row, from 0 and without padding."""
+    index = torch.arange(tokens, device=device) + past
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    if mask is None:
+        return index
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return mask.to(device, torch.bool).cumsum(1)[:, index.clamp(max=mask.shape[1] - 1)] - 1
+    if isinstance(mask, Tensor) and not isinstance(past, Tensor) and past == 0:
+        own = mask[:, 0].diagonal(dim1=1, dim2=2).to(device)  # padding does not even see itself
+        return (own if own.dtype == torch.bool else own > -1e4).cumsum(1) - 1
+    if positions is None:
+        raise ValueError("start= cannot count a cache's tokens from this kind of attention mask; pass position_ids")
+    return positions.to(device)
+
+
+def _checkpoints(decoder: Any) -> bool:
+    return bool(decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled())
+
+
+def _honours_packing(decoder: Any, kwargs: dict[str, Any]) -> bool:
+    """Transformers reads restarting positions as packed sequences when it keeps no cache, or under FlashAttention."""
+    use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    return not use_cache or _checkpoints(decoder) or "flash" in (decoder.config._attn_implementation or "")
+
+
+def mask_for_generate(*, config: Any, attention_mask: Tensor | None, **arguments: Any) -> Any:
+    """Stands in for the 4-D masks that ``generate`` builds for a static cache. Its shape is as fixed as theirs."""
+    if not replaces_attention(config):
+        return create_masks_for_generate(config=config, attention_mask=attention_mask, **arguments)
+    if attention_mask is None:
+        return None
+    length = max(attention_mask.shape[1], *(layer.max_cache_len for layer in cache_in(arguments).layers))
+    return F.pad(attention_mask.bool(), (0, length - attention_mask.shape[1]), value=True)
