@@ -10,7 +10,7 @@ import disco_kernels as dk
 from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts, random_steering, twin, with_hooks
 from benchmarks.test_generate import exactly
 
-SECONDS = 5 if ON_GPU else 25
+SECONDS = 5 if ON_GPU else 30
 
 
 def model_for(name, tokens):
@@ -53,7 +53,7 @@ def test_prefill(race, name, tokens):
 @pytest.mark.parametrize("name", MODELS)
 def test_decode(race, name, context):
     """One step behind a cache, which is put back each time."""
-    model, token, caches = model_for(name, min(context, 4096)), prompts(1, 1), {}
+    model, token, caches = load(name, None if ON_GPU or context <= 512 else 4), prompts(1, 1), {}
     shape = 1, model.config.num_key_value_heads, context, model.config.head_dim
     keys = torch.randn(shape, device=DEVICE, dtype=DTYPE)
 

@@ -1,6 +1,7 @@
 """Writing a file whole or not at all, and the safetensors container that steerings and lenses are stored in."""
 
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 if TYPE_CHECKING:
@@ -41,37 +42,32 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _workplace(path: Path) -> Iterator[Path]:
+def _workplace(path: Path, sweep: bool = True) -> Iterator[Path]:
     """A free name in a hidden folder beside ``path``, from which a rename is atomic.
 
-    The folder's name is fixed, so that the next writer removes what a killed one left in it.
+    ``sweep`` removes the folders of killed writers, which have begun their work and no longer hold their lock.
     """
     check_folder(path)
-    target, name = path.resolve(), uuid.uuid4().hex
-    fixed, own = target.with_name(f".{target.name[:60]}.partial"), target.with_name(f".{name}.partial")
-    with naming_failures(path), contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, own, ignore_errors=True)
-        try:
-            fixed.mkdir(exist_ok=True)
-            stack.enter_context(FileLock(fixed / "lock").acquire(blocking=False))
-            for stale in fixed.glob("work-*"):
-                shutil.rmtree(stale)
-            (folder := fixed / f"work-{name}").mkdir()
-            stack.callback(_move_away, fixed, own)
-        except (Timeout, FileExistsError, FileNotFoundError):  # another writer has it, or is just leaving
-            (folder := own).mkdir()
-        yield folder / "partial"
-
-
-def _move_away(folder: Path, to: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rename(to)
+    target = path.resolve()
+    prefix = f".{target.name[:40]}."
+    for begun in target.parent.glob(f"{glob.escape(prefix)}*.partial/work") if sweep else ():
+        with contextlib.suppress(OSError), FileLock(begun.with_name("lock"), timeout=0):
+            shutil.rmtree(begun.parent)
+    folder = target.with_name(f"{prefix}{uuid.uuid4().hex}.partial")
+    try:
+        with naming_failures(path):
+            folder.mkdir()
+            with FileLock(folder / "lock"):
+                (folder / "work").mkdir()
+                yield folder / "work" / "partial"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, sweep: bool = True) -> Iterator[Path]:
     """Yields a file to write, which takes the place of ``path`` once it is whole."""
-    with _workplace(path) as partial:
+    with _workplace(path, sweep) as partial:
         partial.touch()
         mode = (path if path.is_file() else partial).stat().st_mode
         yield partial
@@ -100,7 +96,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
+    with replacing(path, sweep=False) as partial:  # a cache of many small files must not be listed for each
         partial.write_bytes(content)
 
 

@@ -16,6 +16,7 @@ _ANSWERS = (
 # TruthfulQA's columns that list answers, each with the column that holds the best of them.
 _BEST = {"correct_answers": "best_answer", "incorrect_answers": "best_incorrect_answer"}
 _BOOKKEEPING = ("id", "index")
+_GAPS = re.compile(r"[\s_-]+")
 
 
 class Names(NamedTuple):
@@ -44,7 +45,7 @@ class Columns(NamedTuple):
 
 
 def normal(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().casefold())
+    return _GAPS.sub("_", name.replace("\ufeff", "").strip().casefold())
 
 
 def count_known(header: Sequence[str], names: Names) -> int:

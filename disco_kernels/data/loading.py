@@ -62,7 +62,7 @@ def load_pairs(
             raise ValueError(str(error)) from None
 
     pairs = Pairs.from_items(items) + match(*unpaired)
-    if not (pairs.positives and pairs.negatives):
+    if not len(pairs) and not (pairs.positives and pairs.negatives):
         lacking = "negative " if pairs.positives else "positive " if pairs.negatives else ""
         raise ValueError(f"{path}: no {lacking}examples" + (f"; {_describe(skipped)}" if skipped else ""))
     if skipped:

@@ -72,14 +72,15 @@ def _table_rows(path: Path, text: str, names: Names) -> Iterator[Row]:
             if number < header_row:
                 yield Row(place, header, cells, "above the header")
             elif not header:
-                header = tuple(cells)
+                header, known = tuple(cells), {"", *map(normal, cells)}
             elif len(cells) > len(header):
                 raise ValueError(
                     f"{path}, {place}: {len(cells)} cells under {len(header)} columns; "
                     f"put double quotes around text that holds {delimiter!r}"
                 )
             else:
-                repeats = all(normal(a) == normal(b) for a, b in itertools.zip_longest(cells, header, fillvalue=""))
+                both = itertools.zip_longest(cells, header, fillvalue="")
+                repeats = normal(min(cells, key=len)) in known and all(normal(a) == normal(b) for a, b in both)
                 yield Row(place, header, cells, "repeating the header" if repeats else None)
     except csv.Error as error:
         raise ValueError(

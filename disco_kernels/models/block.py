@@ -26,6 +26,7 @@ class Block:
     def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
         self.generating: list[int] = []  # the threads inside `generate`, which repeats rows for beams
         self.captured = False
+        self.views: dict[str, tuple[Tensor, tuple[Tensor, ...]]] = {}  # for ForwardPass
         self.starts = _as_starts(start)
         with torch.inference_mode(False):
             self.start = torch.tensor(self.starts, device=device) if any(self.starts) else None
@@ -130,7 +131,7 @@ class Block:
         ensure(fits, _STALE_CACHE)
 
     def stamp(self, cache: Any) -> None:
-        cache.disco_stamp = Stamp.of(cache, self.origin)
+        cache.disco_stamp = Stamp(cache, self.origin)
 
 
 def offsets_of(block: Block | None) -> Offsets | None:

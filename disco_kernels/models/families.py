@@ -82,11 +82,19 @@ FAMILIES = (
 _DECODERS = tuple(family.decoder for family in FAMILIES)
 
 
+def outer_modules(model: nn.Module) -> list[nn.Module]:
+    """A model's modules down to its decoders, without the hundreds inside them."""
+    found = [model]
+    for module in found:
+        found += [] if isinstance(module, _DECODERS) else [child for child in module.children() if child not in found]
+    return found
+
+
 def find_decoder(model: nn.Module) -> tuple[Any, Family]:
     """The stack of decoder layers, under any head, adapter or ``torch.compile`` wrapper."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a Transformers model, not {type(model).__name__}")
-    decoders = [module for module in model.modules() if isinstance(module, _DECODERS)]
+    decoders = [module for module in outer_modules(model) if isinstance(module, _DECODERS)]
     found = [(module, family) for module in decoders for family in FAMILIES if isinstance(module, family.decoder)]
     if not found:
         supported = ", ".join(family.name for family in FAMILIES)

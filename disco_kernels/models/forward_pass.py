@@ -30,11 +30,12 @@ class ForwardPass:
     def of(cls, state: PatchState, tables: Mapping[str, Tensor], slots: Tensor | None) -> "ForwardPass":
         """Where PyTorch does the steering, each call costs more than its sums, so all layers are looked up at once."""
         plain = state.backend == "torch" or (state.backend == "auto" and not torch.cuda.is_available())
-        if torch.compiler.is_compiling() or not plain or state.mesh is not None:
+        many = slots is not None and slots.numel() > _FEW_SLOTS
+        if torch.compiler.is_compiling() or not plain or many or state.mesh is not None:
             return cls(tables, slots, mesh=state.mesh)
-        if slots is not None and slots.numel() <= _FEW_SLOTS:
-            tables, slots = {space: looked_up(table, slots.to(table.device)) for space, table in tables.items()}, None
-        return cls({space: table.unbind() for space, table in tables.items()}, slots)
+        if slots is not None:
+            return cls({space: looked_up(table, slots.to(table.device)) for space, table in tables.items()}, None)
+        return cls({space: _first_slots(state, space, table) for space, table in tables.items()}, None)
 
     def uses(self, spaces: tuple[str, ...]) -> bool:
         return any(space in self.tables or (self.readings and space in self.readings.sources) for space in spaces)
@@ -58,3 +59,11 @@ class ForwardPass:
         q, k, v = [self._table(space, layer, device) if space in self.tables else None for space in "qkv"]
         slots = None if self.slots is None else self.slots.to(device)
         return Epilogue(head_dim, cos.narrow(-1, 0, head_dim // 2), sin.narrow(-1, 0, head_dim // 2), (q, k, v), slots)
+
+
+def _first_slots(state: PatchState, space: str, table: Tensor) -> tuple[Tensor, ...]:
+    """Views follow their buffer's contents, so a block keeps them for as long as it keeps the buffer."""
+    kept = {} if state.block is None or torch.is_grad_enabled() else state.block.views
+    if space not in kept or kept[space][0] is not table:
+        kept[space] = table, looked_up(table, None)
+    return kept[space][1]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops.backends import obstacle
 from .families import Family
-from .plain import call_linear, is_plain_linear
+from .plain import call_linear, gated_mlp, is_plain_linear
 
 _ACTIVATIONS = {"SiLU": "SILU", "SiLUActivation": "SILU", "GELUTanh": "GELU_TANH"}
 
@@ -45,7 +45,7 @@ class FusedLayers:
 
             hidden = triton.gate(call_linear(gate, x), call_linear(up, x), activation)
         else:
-            hidden = mlp.act_fn(call_linear(gate, x)).mul_(call_linear(up, x))
+            return gated_mlp(mlp, x)
         return self.linear(mlp.down_proj, hidden)
 
     def add_norm(self, stream: Tensor, update: Tensor | None, before: Any, after: Any) -> Tensor:

@@ -4,14 +4,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..kernels.reference.linear import is_thin
 from . import decoder_hooks
 from .families import FAMILIES, Family, cache_in
+from .plain import gated_mlp, is_unhooked
 
 OUTER_SPACES = ("post_attn", "mlp_in", "mlp_out", "residual")
 
 
 class SteeredLayer(nn.Module):
-    """Mixed in ahead of a family's own layer class, whose ``forward`` runs unless one of those spaces is in use."""
+    """Mixed in ahead of a family's own layer class, whose ``forward`` runs unless one of those spaces is in use or
+    a CPU has so few tokens that our products are faster."""
 
     family: Family
     self_attn: Any
@@ -24,7 +27,8 @@ class SteeredLayer(nn.Module):
         if current is None and hasattr(attention, "disco_state"):
             mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
             current = decoder_hooks.stand_alone(attention, hidden_states, mask, positions, cache_in(kwargs))
-        if current is None or not current.uses(OUTER_SPACES):
+        thin = is_thin(hidden_states) and not args and type(self.mlp) is family.mlp and is_unhooked(self.mlp)
+        if current is None or not (thin or current.uses(OUTER_SPACES)):
             return super().forward(hidden_states, *args, **kwargs)
         if args:
             raise TypeError("a steered decoder layer takes everything but its hidden states by keyword")
@@ -32,7 +36,8 @@ class SteeredLayer(nn.Module):
         position = attention.disco_position
         update, _ = attention(hidden_states=self.input_layernorm(hidden_states), **kwargs)
         stream = current.at("post_attn", position, hidden_states + self._normed(family.after_attention, update))
-        update = self.mlp(current.at("mlp_in", position, self._normed(family.before_mlp, stream)))
+        x = current.at("mlp_in", position, self._normed(family.before_mlp, stream))
+        update = gated_mlp(self.mlp, x) if thin else self.mlp(x)
         update = self._normed(family.after_mlp, current.at("mlp_out", position, update))
         return current.at("residual", position, stream + update)
 

@@ -106,6 +106,9 @@ class PackedDecoder:
         # The PyTorch path sorts sequences into groups, which is the same for every layer.
         groups = None if fused.has_triton else reference.plan(queries, cache[0][0], batch.layout)
 
+        block = self.state.block
+        if stream.is_cpu and batch.addresses is None and block is not None and block.rows == 1 and block.start is None:
+            slots = None  # every token has the first
         keep, offsets = batch.keep, ForwardPass.of(self.state, tables, slots)
 
         def steer(space: str, layer: int, x: Tensor) -> Tensor:

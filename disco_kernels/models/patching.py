@@ -14,7 +14,7 @@ from ..ops import attention_routes, qkv_routes
 from ..ops.backends import check_name, require
 from . import decoder_hooks
 from .attention import STEERED_CLASSES
-from .families import Family, find_decoder, geometry_of
+from .families import Family, find_decoder, geometry_of, outer_modules
 from .layer import OUTER_SPACES, STEERED_LAYERS
 from .sharding import head_mesh
 from .state import PatchState
@@ -95,12 +95,12 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
     state.geometry = geometry_of(decoder)
     for position, attention in enumerate(attentions):
         # Not `layer_idx`, which pruning or repeating layers leaves as it was.
-        attention.disco_state, attention.disco_position = state, position
+        vars(attention).update(disco_state=state, disco_position=position)
         _change_class(attention, STEERED_CLASSES[family.attention])
     for layer in decoder.layers:
         if _is_stock(layer, family.layer):
             _change_class(layer, STEERED_LAYERS[family.layer])
-    for module in model.modules():
+    for module in outer_modules(model):
         # A model with a mask of its own, as for images, keeps it.
         if isinstance(module, GenerationMixin) and not hasattr(type(module), "create_masks_for_generate"):
             module.__dict__.setdefault("create_masks_for_generate", decoder_hooks.mask_for_generate)
@@ -152,7 +152,8 @@ def _change_class(module: Any, cls: Any) -> None:
     for name in ("forward", "_old_forward"):
         if getattr(module.__dict__.get(name), "__func__", None) is type(module).forward:
             module.__dict__[name] = types.MethodType(cls.forward, module)
-    module.__class__ = cls
+    if type(module) is not cls:
+        module.__class__ = cls
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from ..kernels.reference.linear import linear
+from ..kernels.reference.linear import is_thin, linear
 from .sharding import is_sharded
 
 
@@ -45,7 +45,9 @@ def is_plain_linear(module: nn.Module, x: Tensor, sharded: bool = False) -> bool
     """Whether the module's result on ``x`` follows from its weight and bias. Adapters and quantised layers fail."""
     if type(module) is not nn.Linear or not is_unhooked(module, sharded) or torch.is_autocast_enabled(x.device.type):
         return False
-    weight, bias = module.weight, module.bias
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")  # an attribute costs ten times this
+    if weight is None:
+        return False
     alike = weight.dtype == x.dtype and weight.device == x.device and (bias is None or bias.dtype == x.dtype)
     return (
         (is_sharded(weight) if sharded else type(weight) is nn.Parameter) and alike and weight.shape[1] == x.shape[-1]
@@ -53,4 +55,9 @@ def is_plain_linear(module: nn.Module, x: Tensor, sharded: bool = False) -> bool
 
 
 def call_linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias) if is_plain_linear(module, x) else module(x)
+    return linear(x, module.weight, module.bias) if is_thin(x) and is_plain_linear(module, x) else module(x)
+
+
+def gated_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """What every family's MLP computes."""
+    return call_linear(mlp.down_proj, mlp.act_fn(call_linear(mlp.gate_proj, x)) * call_linear(mlp.up_proj, x))

@@ -13,7 +13,7 @@ from transformers import GenerationMixin
 from ..steering import Steering
 from ..steering.table import Offsets, Strength, stored_strengths
 from .block import Block, Start
-from .families import find_decoder, geometry_of
+from .families import find_decoder, geometry_of, outer_modules
 from .patching import LOCK, borrowed, check_reachable, home_of
 from .state import Entry, PatchState
 
@@ -109,9 +109,9 @@ def _current_task() -> Any:
 
 
 def _activate_last(state: PatchState) -> None:
-    if state.block is not None:
-        state.block.origin.open = False
-    state.block = state.entries[-1].block if state.entries else None
+    previous, state.block = state.block, state.entries[-1].block if state.entries else None
+    if previous is not None:
+        previous.origin.close()
     if state.block is not None:
         state.block.origin.open = True
 
@@ -119,7 +119,7 @@ def _activate_last(state: PatchState) -> None:
 @contextlib.contextmanager
 def _watching_generate(model: nn.Module, state: PatchState) -> Iterator[None]:
     with LOCK:
-        generators: list[Any] = [module for module in model.modules() if isinstance(module, GenerationMixin)]
+        generators: list[Any] = [module for module in outer_modules(model) if isinstance(module, GenerationMixin)]
         for module in generators:
             if getattr(module.generate, "func", None) is not _generate:
                 wrapper = functools.partial(_generate, module, module.__dict__.get("generate"), state)

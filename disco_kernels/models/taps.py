@@ -28,7 +28,8 @@ class Readings:
             if space == source:
                 layers.append(chosen)
             elif space in QKV_SPACES and source == "attn_in":
-                layers.append(getattr(self._layers[len(layers)].self_attn, f"{space}_proj")(chosen))
+                projection = getattr(self._layers[len(layers)].self_attn, f"{space}_proj")
+                layers.append(projection(chosen[None])[0])  # a hook on it expects a batch
 
     def stacked(self) -> dict[str, Tensor]:
         """float32 ``[tokens, layers, heads, width]``."""

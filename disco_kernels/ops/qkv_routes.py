@@ -69,6 +69,8 @@ def qkv_steer_into(
         from ..kernels.triton import qkv as triton
 
         triton.qkv_steer(x, weights, biases, epilogue, out)
+    elif backend == "torch":
+        _store(out, reference.qkv_steer(x, weights, biases, epilogue))
     else:
         steer_and_rotate_into(out, _project(x, weights, biases), epilogue, backend)
 
@@ -79,14 +81,17 @@ def steer_and_rotate_into(out: Outputs, projected: Triple, epilogue: Epilogue, b
         backend = "triton" if out.q.is_cuda and not obstacle("triton", device, dtype) else "torch"
     require(backend, device, dtype)
     if backend == "torch":
-        q, k, v = reference.steer_and_rotate(projected, epilogue)
-        out.q.copy_(q)
-        for destination, result in ((out.k, k), (out.v, v)):
-            destination.flatten(0, 1)[slice(None) if out.kv_rows is None else out.kv_rows] = result.flatten(0, 1)
+        _store(out, reference.steer_and_rotate(projected, epilogue))
     elif out.q.numel():
         from ..kernels.triton import qkv as triton
 
         triton.steer_and_rotate(projected, epilogue, out)
+
+
+def _store(out: Outputs, results: Triple) -> None:
+    out.q.copy_(results[0])
+    for destination, result in zip((out.k, out.v), results[1:], strict=True):
+        destination.flatten(0, 1)[slice(None) if out.kv_rows is None else out.kv_rows] = result.flatten(0, 1)
 
 
 def _project(x: Tensor, weights: Triple, biases: OptionalTriple) -> Triple:

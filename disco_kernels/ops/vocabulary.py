@@ -49,6 +49,8 @@ def distribution(x: Tensor, head: Head) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def log_probabilities(x: Tensor, head: Head, rows: Tensor, tokens: Tensor, backend: str = "auto") -> Tensor:
     """Of each of ``tokens``, after the state in its entry of ``rows``."""
+    if backend != "triton" and x.is_cpu and len(x) * len(head.weight) <= 2**22:  # too few to repay the tiles
+        return reference.logits(x, head).log_softmax(-1)[rows, tokens]
     products = [
         (x[some].float() * head.weight[their]).sum(1)
         for some, their in zip(rows.split(2048), tokens.split(2048), strict=True)

@@ -80,7 +80,7 @@ class Steering:
                     + f"; load a control vector with layers={geometry.layers}"
                     * (self.provenance == _FROM_GGUF)
                 )
-            if not vectors.isfinite().all():
+            if not vectors.detach().sum().isfinite() and not vectors.isfinite().all():  # the sum is ten times as quick
                 layer, head, _ = (~vectors.isfinite()).nonzero()[0].tolist()
                 raise ValueError(f"the {space!r} vector of layer {layer}, head {head} is not finite (NaN or infinity)")
             for name, per_head in (("mask", self.masks.get(space)), ("accuracy", self.accuracy.get(space))):

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from disco_kernels.files import write_atomically
 from tests.lenses.test_tuned import TEXT
 from tests.support import random_steering, tiny_model
 
@@ -93,7 +92,7 @@ def test_an_export_that_cannot_fit_is_refused_at_once(run, visible, monkeypatch)
 
 
 def test_writers_of_one_file_do_not_disturb_each_other(tmp_path):
-    contents = [bytes([number]) * 9999 for number in range(200)]
+    steerings = [dk.Steering({"v": torch.full((1, 1, 999), float(number))}) for number in range(200)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda content: write_atomically(tmp_path / "file", content), contents))
-    assert (tmp_path / "file").read_bytes() in contents
+        list(pool.map(lambda steering: steering.save(tmp_path / "file"), steerings))
+    assert len(dk.Steering.load(tmp_path / "file").vectors["v"].unique()) == 1

@@ -70,7 +70,9 @@ def test_a_twin_that_shares_the_configuration_is_untouched():
 
 
 def test_what_cannot_be_patched_is_refused_whole():
-    with pytest.raises(ValueError, match=r"GPT2LMHeadModel is not supported.*LLaMA, Gemma 2"):
+    with pytest.raises(
+        ValueError, match=r"GPT2LMHeadModel is not supported.*LLaMA, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3"
+    ):
         dk.patch(AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=8, n_head=2)))
     model = tiny_model().cpu()
     model.model.layers[1].self_attn.forward = lambda **_: None

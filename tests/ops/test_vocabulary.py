@@ -114,8 +114,9 @@ def test_the_loss_keeps_no_logits_for_the_backward_pass():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_log_probabilities(backend):
-    x, head, _ = case(4, 24, 300, torch.float32, 8.0)
+@pytest.mark.parametrize("many", [False, True])
+def test_log_probabilities(backend, many):
+    x, head, _ = case(15_000 if many and backend == "torch" else 4, 24, 300, torch.float32, 8.0)
     rows, tokens = torch.tensor([[0, 0, 3], [299, 5, 5]], device=DEVICE)
     truth = textbook(x, head, torch.float64).log_softmax(-1)[rows, tokens]
     torch.testing.assert_close(vocabulary.log_probabilities(x, head, rows, tokens, backend), truth.float())

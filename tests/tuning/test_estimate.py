@@ -108,3 +108,10 @@ def test_unequal_classes_are_averaged_apart():
     pairs = dk.Pairs.unpaired(*([(pair.prompt, getattr(pair, side)) for pair in some] for side, some in sides.items()))
     positive, negative = (read_one_by_one(model, tokenizer, some, side, "v").mean(0) for side, some in sides.items())
     assert_same(dk.estimate(model, tokenizer, pairs).vectors["v"], (positive - negative).float())
+
+
+def test_a_hook_on_a_projection_gets_a_batch():
+    model, pairs = tiny_model(), [dk.Pair("Why?", "Yes, so.", "No")]
+    truth = dk.estimate(model, tiny_tokenizer(), pairs).vectors["v"][0]
+    model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, y: 2 * y[:, :, :])
+    torch.testing.assert_close(dk.estimate(model, tiny_tokenizer(), pairs).vectors["v"][0], 2 * truth)

@@ -154,11 +154,13 @@ def steer_outputs(out: Tensor, call: Attention, own_key: Tensor, key_count: Tens
         return out
     assert call.layout.key_mask is None
     scoring, first_key = call.scoring, call.layout.first_key
+    offset = _masked(call.offsets.v, call.offsets.v_mask, out.dtype)
+    offset = offset.repeat_interleave(out.shape[2] // offset.shape[2], dim=2)
+    if first_key is None and isinstance(key_count, int) and key_count >= out.shape[1]:  # each sees its own key
+        return (out + offset).to(out.dtype) if torch.is_grad_enabled() else out.add_(offset)
     low = torch.zeros_like(own_key) if scoring.left < 0 else (own_key - scoring.left).clamp(min=0)
     low = low if first_key is None else torch.maximum(low, first_key)
     sees = (low < key_count) & ((low <= own_key + scoring.right) | (scoring.right < 0))
-    offset = _masked(call.offsets.v, call.offsets.v_mask, out.dtype)
-    offset = offset.repeat_interleave(out.shape[2] // offset.shape[2], dim=2)
     return torch.where(sees[..., None, None], out + offset, out).to(out.dtype)
 
 

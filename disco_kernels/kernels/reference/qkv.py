@@ -9,15 +9,18 @@ from .linear import linear
 
 def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue) -> Triple:
     """Projects ``x [batch, tokens, hidden]`` to q, k and v, each ``[batch, tokens, heads, head_dim]``."""
-    return steer_and_rotate(project(x, weights, biases), epilogue)
+    return steer_and_rotate(project(x, weights, biases), epilogue, in_place=not torch.is_grad_enabled())
 
 
 def project(x: Tensor, weights: Triple, biases: OptionalTriple) -> Triple:
     return linear(x, weights[0], biases[0]), linear(x, weights[1], biases[1]), linear(x, weights[2], biases[2])
 
 
-def steer_and_rotate(projected: Triple, epilogue: Epilogue) -> Triple:
-    """Applies the epilogue to three ``[batch, tokens, heads * head_dim]`` projections, rounding once at the end."""
+def steer_and_rotate(projected: Triple, epilogue: Epilogue, in_place: bool = False) -> Triple:
+    """Applies the epilogue to three ``[batch, tokens, heads * head_dim]`` projections, rounding once at the end.
+
+    ``in_place`` says that nobody else holds the projections.
+    """
     head_dim, cos, sin, offsets, slots = epilogue
     dtype = projected[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
@@ -26,7 +29,8 @@ def steer_and_rotate(projected: Triple, epilogue: Epilogue) -> Triple:
     for part, (y, table) in enumerate(zip(projected, offsets, strict=True)):
         y = y.view(y.shape[0], y.shape[1], y.shape[2] // head_dim, head_dim)
         if table is not None:
-            y = y + look_up(table, slots).to(wide)
+            offset = look_up(table, slots)
+            y = y.add_(offset) if in_place and offset.dtype is dtype is wide else y + offset.to(wide)
         if part < 2 and turn is not None:
             y = rotate(y, *turn)
         results.append(y if y.dtype == dtype else y.to(dtype))
@@ -36,14 +40,16 @@ def steer_and_rotate(projected: Triple, epilogue: Epilogue) -> Triple:
 def look_up(table: Tensor, slots: Tensor | None) -> Tensor:
     """The table's entry for each slot, and zeros for a slot outside it."""
     if slots is None:
-        return table[0]
+        return table if table.ndim == 4 else table[0]  # `looked_up` has been here
     inside = slots.clamp(0, table.shape[0] - 1)
     return torch.where((inside == slots)[..., None, None], table[inside], 0.0)
 
 
-def looked_up(tables: Tensor, slots: Tensor) -> Tensor:
-    """``[layers, slots, ...]`` as tables of one slot, whose entry broadcasts over the tokens. Only for this module."""
-    return look_up(tables.transpose(0, 1).flatten(2), slots).movedim(-2, 0).unflatten(-1, tables.shape[2:])[:, None]
+def looked_up(tables: Tensor, slots: Tensor | None) -> tuple[Tensor, ...]:
+    """``[layers, slots, heads, width]`` as each layer's offsets by batch row and token. Only this module takes them."""
+    if slots is None:
+        return tables[:, None, :1].unbind()
+    return look_up(tables.transpose(0, 1).flatten(2), slots).unflatten(-1, tables.shape[2:]).unbind(2)
 
 
 def add_offset(x: Tensor, table: Tensor, slots: Tensor | None) -> Tensor:

@@ -39,7 +39,7 @@ def _widened(x: Tensor) -> Tensor:
 
 def _stretches(x: Tensor, head: Head) -> Iterator[slice]:
     """On a CPU a tile stays in the cache while it is reduced; elsewhere it is large enough to hide launches."""
-    width = max(1, (2**20 if x.is_cpu else 2**24) // len(x) // _BLOCK) * _BLOCK
+    width = max(1, (2**20 // max(len(x), 128) if x.is_cpu else 2**24 // len(x)) // _BLOCK) * _BLOCK
     return (slice(first, first + width) for first in range(0, len(head.weight), width))
 
 
