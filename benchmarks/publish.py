@@ -55,10 +55,11 @@ def duels(own):
 def peer_table(own):
     reasons, rows = json.loads((RESULTS / "reasons.json").read_text(encoding="utf-8")), []
     for name, ours, peer in duels(own):
+        where = f"{ours['device']}: {name}"  # a reason holds only for the device it was measured on
         ratio, margin = float(peer["ratio"]), float(peer["margin"])
         remark = f"{ours['note']} against {peer['note']}" if "GB extra" in ours["note"] else ""
         if round(ratio, 2) < 1:
-            why = next((text for pattern, text in reasons.items() if fnmatch.fnmatch(name, pattern)), None)
+            why = next((text for pattern, text in reasons.items() if fnmatch.fnmatch(where, pattern)), None)
             remark = f"**Slower.** {why}" if why else "Within the noise." if ratio + margin >= 1 else "**Slower.**"
         speed = f"{ratio:.2f}x ± {margin:.2f}"
         rows.append([f"`{name}`", duration(ours), f"{peer['contender']}, {duration(peer)}", speed, remark])
