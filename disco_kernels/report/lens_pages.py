@@ -54,7 +54,7 @@ def _kl(found: Diagnostics) -> Panel:
     figure = new_figure(2.9)
     axes = figure.subplots()
     axes.set_prop_cycle(color=[BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY])
-    if lines := [axes.plot(curve)[0] for curve in found.kl.values()]:
+    if lines := [axes.plot(curve.numpy())[0] for curve in found.kl.values()]:
         axes.legend(lines, list(found.kl))
     axes.set(xlabel="layer (0 is the embeddings)", ylabel="nats")
     axes.set_yscale("symlog", linthresh=1)
@@ -76,7 +76,9 @@ def _norms(found: Diagnostics) -> Panel:
 def _frequency(found: Diagnostics) -> Panel:
     figure, seen = new_figure(2.9), found.counts > 0
     axes = figure.subplots()
-    axes.scatter(found.counts[seen], found.norms[seen], s=4, color=BLUE, alpha=0.4, linewidths=0, rasterized=True)
+    axes.scatter(
+        found.counts[seen].numpy(), found.norms[seen].numpy(), s=4, color=BLUE, alpha=0.4, linewidths=0, rasterized=True
+    )
     axes.set(xscale="log", xlabel="times in the texts", ylabel="norm")
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.minorticks_off()
@@ -87,6 +89,6 @@ def _frequency(found: Diagnostics) -> Panel:
 def _similarity(matrix: Tensor, title: str, note: str) -> Panel:
     figure = new_figure(2.9, right=0.3)
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(matrix, vmin=0, vmax=1, origin="lower", interpolation="none"))
+    figure.colorbar(axes.imshow(matrix.numpy(), vmin=0, vmax=1, origin="lower", interpolation="none"))
     axes.set(xlabel="layer", ylabel="layer")
     return panel(figure, title, note)
