@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import signal
 import sys
 import threading
@@ -26,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if " ".join(words[at : at + 2]) in commands.choices:  # argparse has no commands of two words
         words[at : at + 2] = [" ".join(words[at : at + 2])]
     options = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # tokens and answers hold more than some terminals can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not leads() and not options.shares_work:
         return 0
     try:

@@ -1,6 +1,9 @@
+import io
+
 import pytest
 
 import disco_kernels as dk
+from disco_kernels.cli import main
 from tests.lenses.test_tuned import TEXT
 from tests.support import random_steering, tiny_model, tiny_tokenizer
 
@@ -42,3 +45,8 @@ def test_a_steering_side_by_side(run, tmp_path):
 def test_errors(run, command, cause):
     (line,) = run(command, status=1).splitlines()
     assert cause in line
+
+
+def test_a_terminal_that_has_only_ascii(run, monkeypatch):
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["lens", "a b", "--model", "model"]) == 0 and b"\\u2423" in out.buffer.getvalue()

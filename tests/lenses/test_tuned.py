@@ -114,9 +114,7 @@ def test_a_saved_lens_loads_only_on_its_model(tmp_path):
     model, path, ids = tiny_model(), tmp_path / "lens.safetensors", tokens(1, 5)
     lens = dk.TunedLens(model, at="post_attn").train(tiny_tokenizer(), TEXT, **SMALL)
     lens.save(path)
-    assert torch.equal(
-        dk.TunedLens.load(dk.patch(tiny_model()), path).translators.weight, lens.translators.weight.cpu()
-    )
+    assert torch.equal(dk.TunedLens.load(dk.patch(tiny_model()), path).translators.weight, lens.translators.weight)
     assert torch.equal(dk.TunedLens.load(tiny_model(), path).logits(ids), lens.logits(ids))
     assert dk.TunedLens.load(tiny_model().bfloat16(), path).at == "post_attn"
     tuned = tiny_model()

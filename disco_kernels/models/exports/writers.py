@@ -35,7 +35,8 @@ def write_checkpoint(folder: Path, source: Source, biases: Biases, shard_bytes: 
     }
     _check_rounding(source, biases, changed)
     sizes = source.sizes | {name: bias.nbytes for name, bias in changed.items()}
-    shards, room = [[]], shard_bytes  # type: list[list[str]], int
+    shards: list[list[str]] = [[]]
+    room = shard_bytes
     for name, size in sizes.items():
         if size > room and shards[-1]:
             shards, room = [*shards, []], shard_bytes
