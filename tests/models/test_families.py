@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
 import disco_kernels as dk
@@ -127,6 +128,8 @@ def test_train_and_compile(family, backend):
 @every_family
 @pytest.mark.parametrize("rope", ROPES)
 def test_rope_scaling(family, rope):
+    if (family, rope) == ("gemma3_text", "longrope") and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release's own Gemma 3 raises UnboundLocalError on its second long LongRoPE pass")
     scaling = {"rope_type": rope, "rope_theta": 1e4, "factor": 2.0, **ROPES[rope]}
     if family == "gemma3_text":
         scaling = {"full_attention": scaling, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
