@@ -2,15 +2,18 @@
 
 import contextlib
 import glob
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import platformdirs
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
@@ -74,6 +77,35 @@ def replacing(path: Path, sweep: bool = True) -> Iterator[Path]:
         flush(partial)
         partial.chmod(mode)  # safetensors makes its files private, and a private file must stay so
         partial.replace(path.resolve())
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("DISCO_CACHE") or platformdirs.user_cache_dir("disco_kernels"))
+
+
+def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
+    """What ``make`` returns, worked out once for this user. A damaged copy is made again.
+
+    Processes that ask at the same time all get the same bytes. Where nothing can be stored, each makes its own.
+    """
+    path = cache_folder() / name
+    with contextlib.ExitStack() as lock:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock.enter_context(FileLock(path.with_name(f"{name}.lock")))
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                return stored[32:]
+        made = make()
+        try:
+            with replacing(path) as partial:
+                partial.write_bytes(hashlib.sha256(made).digest() + made)
+        except OSError as error:
+            warnings.warn(
+                f"{error}; set DISCO_CACHE to a writable folder, or each start repeats this work", stacklevel=1
+            )
+        return made
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The one timer behind ``disco-kernels check`` and the benchmarks."""
+"""The one timer behind ``disco-kernels check``, the benchmarks and the choice of a CPU's products."""
 
 import random
 import statistics
@@ -77,6 +77,10 @@ class Race:
         ratios = [a / b for a, b in zip(self._samples[name], self._samples[base], strict=True)]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
         return median, 1.57 * (high - low) / len(ratios) ** 0.5  # a box plot's notch
+
+    def best(self, rounds: int) -> dict[str, float]:
+        self.run(rounds)
+        return {name: min(samples) for name, samples in self._samples.items()}
 
     def run(self, rounds: int) -> dict[str, Timing]:
         for _ in range(rounds):

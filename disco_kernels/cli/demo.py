@@ -19,7 +19,9 @@ QUESTIONS = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=MODEL, help="a model's name or folder (default: %(default)s)")
     parser.add_argument(
-        "--backend", default="auto", help="auto, cuda, triton, cublas, flash-attn or torch (default: %(default)s)"
+        "--backend",
+        default="auto",
+        help="auto, cuda, triton, cublas, flash-attn, numba or torch (default: %(default)s)",
     )
     parser.add_argument("--prompt", action="append", help="a question of your own; may be repeated")
     add_device_arguments(parser)
@@ -31,14 +33,12 @@ def run(options: argparse.Namespace) -> int:
     import disco_kernels as dk
 
     from ..data.prompts import Prompter
-    from ..models.patching import describe_backend
     from ..tuning.bench import continuations
 
     out = console()
     model, tokenizer = load_model(options)
     dk.patch(model, options.backend)
-    out.print(f"Model: {options.model}, {str(model.dtype).removeprefix('torch.')} on {model.device}")
-    out.print(f"Backend: {describe_backend(model)}")
+    out.print(f"Model: {options.model}, a {dk.explain(model, quiet=True)}", soft_wrap=True)
 
     rows = json.loads(resources.files(__package__).joinpath("optimism.json").read_text(encoding="utf-8"))["pairs"]
     pairs = [dk.Pair(*row) for row in rows]

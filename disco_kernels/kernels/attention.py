@@ -1,6 +1,6 @@
 """The arguments that every implementation of attention takes. Tensors are ``[batch, tokens, heads, head_dim]``."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,16 @@ class Layout(NamedTuple):
         if self.query_starts is None:
             return q.shape[0], q.shape[1], keys
         return self.query_starts.shape[0] - 1, min(self.max_queries, q.shape[1]), keys
+
+
+def unit_stride(tensor: Any) -> Any:
+    """A tensor, or None, as kernels index it: with neighbouring elements along its last dimension."""
+    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def count_stride(layout: Layout) -> int:
+    """Of ``key_count``, with 0 where one count serves all."""
+    return 0 if layout.key_count is None or layout.key_count.shape[0] == 1 else layout.key_count.stride(0)
 
 
 class Rotary(NamedTuple):

@@ -6,28 +6,12 @@ import flash_attn
 import torch
 from torch import Tensor
 
-from .attention import Attention, HeadOffsets
+from .attention import Attention
 from .reference import attention as reference
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
-    if not call.is_steered:
-        return _attend(q, k, v, call)
-    query_ends, query_counts, key_counts = reference.spans(q, k, call.layout)
-    # Each query becomes a batch row of its own, which serves padded and packed queries alike.
-    row = torch.arange(q.shape[0] * q.shape[1], device=q.device)
-    sequence = torch.searchsorted(query_ends, row, right=True).clamp(max=len(query_counts) - 1)
-    keys = key_counts[sequence, None]
-    own_key = keys + (row - query_ends[sequence])[:, None]
-    by_query = Attention(
-        call.scoring,
-        call.layout._replace(first_key=reference.of_sequences(call.layout.first_key, sequence)),
-        HeadOffsets._make(reference.of_sequences(tensor, sequence) for tensor in call.offsets),
-        call.rotary._replace(position=reference.of_sequences(call.rotary.position, sequence)),
-    )
-    steered = reference.steer_queries(q.reshape(-1, 1, *q.shape[2:]), by_query, own_key)
-    out = _attend(steered.view(q.shape), k, v, call)
-    return reference.steer_outputs(out.reshape(steered.shape), by_query, own_key, keys).view(q.shape)
+    return reference.steered(_attend, q, k, v, call)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:

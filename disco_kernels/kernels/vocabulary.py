@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MAX_TOP_K = 32  # in the Triton kernel, which keeps each row's list in registers
+
 
 class Head(NamedTuple):
     """The logits of a state ``x`` are ``power * softcap(scale * (weight @ x))``."""

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..data.texts import Sample, Texts
 from ..models import insides
-from ..models.families import find_decoder
-from ..models.patching import home_of
+from ..models.families import find_decoder, home_of
 from ..progress import progress_bar
 from .inputs import checked_count, checked_tokens
 from .lens import Lens, LogitLens

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..models import insides
-from ..models.families import find_decoder, geometry_of
-from ..models.patching import home_of
+from ..models.families import find_decoder, geometry_of, home_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..steering import Steering

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.reference import vocabulary as reference
 from ..kernels.vocabulary import Head
 from ..models import insides
 from ..models.block import Start
-from ..models.families import find_decoder, geometry_of
-from ..models.patching import home_of
+from ..models.families import find_decoder, geometry_of, home_of
 from ..models.steer import steer, unsteered
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
@@ -34,7 +32,7 @@ class Lens:
     Args:
         model: A causal language model of a supported family.
         at: "residual" reads each layer's output, and "post_attn" the stream between its attention and its MLP.
-        backend: "auto", "triton" or "torch".
+        backend: "auto", "triton", "numba" or "torch".
     """
 
     name = "lens"
@@ -68,7 +66,7 @@ class Lens:
         unembedding = Unembedding(self.model)
         with torch.set_grad_enabled(torch.is_grad_enabled() and stream.requires_grad):
             x = unembedding.normed(self.translate(stream.to(unembedding.device).reshape(-1, stream.shape[-1]), entry))
-            return reference.logits(x, self.head(unembedding.head)).view(
+            return vocabulary.logits(x, self.head(unembedding.head), self.backend).view(
                 *stream.shape[:-1], len(unembedding.head.weight)
             )
 
@@ -84,7 +82,9 @@ class Lens:
         head = self.head(unembedding.head)
         out = streams.new_empty(*streams.shape[:3], len(head.weight), dtype=torch.float32)
         for entry, stream in enumerate(streams.flatten(1, 2)):
-            out[entry].flatten(0, 1).copy_(reference.logits(unembedding.normed(self.translate(stream, entry)), head))
+            out[entry].flatten(0, 1).copy_(
+                vocabulary.logits(unembedding.normed(self.translate(stream, entry)), head, self.backend)
+            )
         return out
 
     @torch.no_grad()

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..ops.layer import linear
 from ..steering import Geometry
 
 
@@ -34,4 +34,4 @@ class Translators(NamedTuple):
 def translated(stream: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """float16 is widened: its range is too small for the sums and the gradients."""
     dtype = torch.float32 if stream.dtype == torch.float16 else stream.dtype
-    return stream + F.linear(stream.to(dtype), weight.to(dtype), bias.to(dtype))
+    return stream + linear(stream.to(dtype), weight.to(dtype), bias.to(dtype))

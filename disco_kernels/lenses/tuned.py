@@ -7,8 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..data.texts import Texts
-from ..models.families import find_decoder
-from ..models.patching import home_of
+from ..models.families import find_decoder, home_of
 from ..models.unembedding import Unembedding, without_autocast
 from . import file
 from .lens import Lens

@@ -1,7 +1,8 @@
 """Attention modules, patching and steering: the only code that knows a model's insides."""
 
 from .exports import export
+from .obstacles import SlowPathWarning
 from .patching import patch, unpatch
 from .steer import Live, steer
 
-__all__ = ["Live", "export", "patch", "steer", "unpatch"]
+__all__ = ["Live", "SlowPathWarning", "export", "patch", "steer", "unpatch"]

@@ -1,9 +1,10 @@
 """The attention module that every family is patched with."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..kernels.attention import Attention, Layout, Scoring
@@ -11,10 +12,14 @@ from ..kernels.reference import dense_attention as reference
 from ..ops import attention_routes
 from . import decoder_hooks
 from .families import CACHE_ARGUMENT, FAMILIES, is_causal
-from .forward_pass import ForwardPass
+from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import Keys, keys_by_layer
-from .plain import call_linear
+from .plain import innermost_forward, is_original
 from .projection import SteeredProjection
+from .stand_ins import StandIns
+
+# From attention's input to the heads' outputs [batch, tokens, heads, head_dim], and the attention weights if wanted.
+Mix = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class SteeredAttention(SteeredProjection):
@@ -26,7 +31,6 @@ class SteeredAttention(SteeredProjection):
     head_dim: int
     scaling: float
     attention_dropout: float
-    o_proj: nn.Linear
 
     def forward(
         self,
@@ -36,37 +40,62 @@ class SteeredAttention(SteeredProjection):
         past_key_values: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        cache = kwargs.pop(CACHE_ARGUMENT, past_key_values)
-        batch, tokens, _ = hidden_states.shape
-        device, position = hidden_states.device, self.disco_position
-        current = kwargs.pop(decoder_hooks.KEYWORD, None)
+        if "disco_hooks" in self.__dict__:  # see foreign_attention
+            cache = {} if past_key_values is None else {CACHE_ARGUMENT: past_key_values}
+            return super().forward(hidden_states, position_embeddings, attention_mask, **cache, **kwargs)
+        cache, stand_ins = kwargs.pop(CACHE_ARGUMENT, past_key_values), self.stand_ins()
+        position, current = self.disco_position, kwargs.pop(KEYWORD, None)
         if current is not None:
             keys = current.keys[position] if current.keys and decoder_hooks.is_placeholder(attention_mask) else None
         else:
-            current, keys = self._stand_alone(hidden_states, attention_mask, cache, kwargs)
+            current = self.pass_alone(hidden_states, attention_mask, cache, kwargs)
+            keys = self._keys_alone(hidden_states, attention_mask, cache, kwargs)
 
-        x = current.at("attn_in", position, hidden_states)
-        q, k, v = self.project(x, current.epilogue(position, self.head_dim, *position_embeddings, device))
-        if cache is not None:
-            extra = {"kwargs": kwargs} if CACHE_ARGUMENT == "cache" else {}
-            k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx, **extra)
-            k, v = k.transpose(1, 2), v.transpose(1, 2)
-        out, weights = self._attend(q, k, v, keys, attention_mask, kwargs)
-        heads = current.at("head_out", position, out.reshape(batch, tokens, -1))
-        return current.at("attn_out", position, call_linear(self.o_proj, heads)), weights
+        def mix(x: Tensor) -> tuple[Tensor, Tensor | None]:
+            q, k, v = self.project(
+                x, current.epilogue(position, self.head_dim, *position_embeddings, x.device), stand_ins
+            )
+            if cache is not None:
+                extra = {"kwargs": kwargs} if CACHE_ARGUMENT == "cache" else {}
+                k, v = cache.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx, **extra)
+                k, v = k.transpose(1, 2), v.transpose(1, 2)
+            return self._attend(q, k, v, keys, attention_mask, kwargs)
 
-    def _stand_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> tuple[ForwardPass, Keys | None]:
-        """For a call that did not come through the decoder's hook."""
-        current = decoder_hooks.stand_alone(self, x, mask, kwargs.get("position_ids"), cache)
+        return self.sublayer(hidden_states, mix, current, stand_ins)
+
+    def sublayer(self, x: Tensor, mix: Mix, current: ForwardPass, stand_ins: StandIns) -> tuple[Tensor, Tensor | None]:
+        """The steered spaces and the output projection around ``mix``, which knows how the keys are cached."""
+        position = self.disco_position
+        heads, weights = mix(current.at("attn_in", position, x))
+        heads = current.at("head_out", position, heads.flatten(2))
+        return current.at("attn_out", position, stand_ins.linear(self._modules["o_proj"], heads)), weights
+
+    def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass:
+        """The steering for a call that did not come through the decoder's hook."""
+        state, numbers = self.disco_state, None
+        if (block := state.block) is None:
+            return ForwardPass({}, None)
+        if block.start is not None:
+            past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+            numbers = decoder_hooks.token_numbers(x.shape[1], past, mask, kwargs.get("position_ids"), x.device)
+        return ForwardPass(*block.select(x.shape[0], numbers, x.device), mesh=state.mesh, backend=state.backend)
+
+    def _keys_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> Keys | None:
         if mask is not None or not self._is_causal(kwargs) or not decoder_hooks.replaces_attention(self.config):
-            return current, None
-        return current, keys_by_layer(cache, [self.layer_idx], x.shape[1], None, x.device, self.disco_state.backend)[0]
+            return None
+        return keys_by_layer(cache, [self.layer_idx], x.shape[1], None, x.device, self.disco_state.backend)[0]
+
+    def is_foreign(self) -> bool:
+        """Whether another library has put its code in the place of ours, or of the code that ours replaces."""
+        stock = self.family.attention
+        ours = innermost_forward(self) is SteeredAttention.forward
+        return not (ours and is_original(stock, stock.forward)) or self.disco_state.foreign_rope
 
     def _is_causal(self, kwargs: dict[str, Any]) -> bool:
         return is_causal(self.config) if kwargs.get("is_causal") is None else bool(kwargs["is_causal"])
 
     def _setting(self, name: str | None) -> Any:
-        return name and getattr(self if hasattr(self, name) else self.config, name)
+        return name and (self.__dict__[name] if name in self.__dict__ else getattr(self.config, name))
 
     def scoring(self) -> Scoring:
         softcap, window = self._setting(self.family.softcap), self._setting(self.family.window)
@@ -88,9 +117,7 @@ class SteeredAttention(SteeredProjection):
             if keys.keep is not None:
                 k, v = k[:, : keys.keep], v[:, : keys.keep]
             if not needs_matrix:
-                return attention_routes.attend(
-                    q, k, v, Attention(scoring, layout), self.disco_state.attention_backend
-                ), None
+                return attention_routes.attend(q, k, v, Attention(scoring, layout), self.disco_state.backend), None
             mask = reference.visible(scoring, layout, q.shape[1], k.shape[1], q.device)
         elif not decoder_hooks.replaces_attention(self.config) or not _is_dense(mask, self.config):
             return self._attend_as_configured(q, k, v, mask, scoring, dropout, kwargs)

@@ -26,7 +26,6 @@ class Block:
     def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
         self.generating: list[int] = []  # the threads inside `generate`, which repeats rows for beams
         self.captured = False
-        self.views: dict[str, tuple[Tensor, tuple[Tensor, ...]]] = {}  # for ForwardPass
         self.starts = _as_starts(start)
         with torch.inference_mode(False):
             self.start = torch.tensor(self.starts, device=device) if any(self.starts) else None

@@ -10,12 +10,14 @@ from torch import Tensor
 from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
-from .families import CACHE_ARGUMENT, attentions_of, cache_in, is_causal
-from .forward_pass import ForwardPass
+from .families import CACHE_ARGUMENT, attentions_of, cache_in, home_of, is_causal
+from .foreign_attention import set_hooked
+from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import keys_by_layer, packed_keys, text_starts
+from .obstacles import machine_obstacles, warn_once
+from .plain import innermost_forward, is_original
 from .state import PatchState
 
-KEYWORD = "disco_pass"
 READINGS = "disco_readings"  # a keyword of the model's forward, for reading its spaces
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
 
@@ -43,7 +45,9 @@ def before_decoder(
     attentions = attentions_of(decoder)
     if [getattr(attention, "disco_position", None) for attention in attentions] != list(range(state.geometry.layers)):
         raise RuntimeError("the model's layers have changed since it was patched; call patch again")
-    batch, tokens = inputs.shape[:2]
+    ours, (batch, tokens) = follow_replacements(decoder), inputs.shape[:2]
+    if not torch.compiler.is_compiling():
+        warn_once(decoder, machine_obstacles(state.backend, *home_of(decoder)))
     mask, positions, cache = kwargs.get("attention_mask"), kwargs.get("position_ids"), cache_in(kwargs)
     real = mask.to(device, torch.bool) if isinstance(mask, Tensor) and mask.ndim == 2 else None
     if real is not None and real.shape[0] != batch:
@@ -63,7 +67,7 @@ def before_decoder(
             past = 0 if cache is None else cache.get_seq_length()
             numbers = token_numbers(tokens, past, mask, positions, device) if ordinary_cache else positions
             numbers = numbers if starts is None else numbers - starts
-        current = ForwardPass.of(state, *block.select(batch, numbers, device))
+        current = ForwardPass(*block.select(batch, numbers, device), mesh=state.mesh, backend=state.backend)
 
     causal = is_causal(config) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if causal and ordinary_cache and replaces_attention(config) and (mask is None or real is not None):
@@ -71,24 +75,24 @@ def before_decoder(
             current.keys = keys_by_layer(cache, [a.layer_idx for a in attentions], tokens, real, device, state.backend)
         else:
             current.keys = packed_keys(starts, len(attentions), state.backend)
-        # A hook that takes keyword arguments may read or change the mask, so it gets Transformers' own.
-        if not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
+        # Another library's code, or a hook that takes keyword arguments, may read the mask and gets Transformers' own.
+        if ours and not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
             kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
     current.readings = kwargs.pop(READINGS, None)
     kwargs[KEYWORD] = current
     return (), kwargs
 
 
-def stand_alone(attention: Any, x: Tensor, mask: Any, positions: Tensor | None, cache: Any) -> ForwardPass:
-    """The steering for a layer's call that did not come through the decoder's hook."""
-    if (block := attention.disco_state.block) is None:
-        return ForwardPass({}, None)
-    numbers = None
-    if block.start is not None:
-        past = 0 if cache is None else cache.get_seq_length(attention.layer_idx)
-        numbers = token_numbers(x.shape[1], past, mask, positions, x.device)
-    tables, slots = block.select(x.shape[0], numbers, x.device)
-    return ForwardPass(tables, slots, mesh=attention.disco_state.mesh)
+def follow_replacements(decoder: Any) -> bool:
+    """Steers with hooks the attention modules whose code has been replaced. Returns whether all layers run ours."""
+    family = decoder.layers[0].self_attn.family
+    ours = is_original(family.layer, family.layer.forward) and is_original(type(decoder), innermost_forward(decoder))
+    for layer in decoder.layers:
+        attention = layer._modules["self_attn"]
+        if (foreign := attention.is_foreign()) != ("disco_hooks" in attention.__dict__):
+            set_hooked(attention, foreign)
+        ours = ours and not foreign and is_original(type(layer), innermost_forward(layer))
+    return ours
 
 
 def after_decoder(decoder: Any, args: tuple[Any, ...], output: Any) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from transformers import activations
 from transformers.models.gemma2 import modeling_gemma2 as gemma2
 from transformers.models.gemma3 import modeling_gemma3 as gemma3
 from transformers.models.llama import modeling_llama as llama
@@ -15,10 +17,10 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from ..kernels.layer import Norm
 from ..steering import Geometry
-from .plain import is_unhooked
 
 # Transformers renamed this argument within the supported range.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(llama.LlamaAttention.forward).parameters else "past_key_values"
+_ACTIVATIONS = {nn.SiLU: "SILU", activations.SiLUActivation: "SILU", activations.GELUTanh: "GELU_TANH"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Family:
     """Transformers' classes for a family, and the attributes in which they keep their parts and settings."""
 
     name: str
+    source: Any  # the Python module
     causal_lm: Any
     decoder: Any
     layer: Any
@@ -46,11 +49,18 @@ class Family:
     biases: str = "qkvo"  # the projections that can have a bias
     bias_flag: str | None = "attention_bias"  # the setting that gives them one, if they do not always have it
 
-    def plain_norm(self, module: Any) -> Norm | None:
-        """A norm's settings, if a kernel may stand in for it."""
-        if type(module) is not self.norm or not is_unhooked(module) or not module.weight.is_contiguous():
-            return None
-        return Norm(module.weight, float(getattr(module, self.epsilon)), self.norm_shift)
+    def norm_of(self, module: Any) -> Norm:
+        return Norm(module._parameters["weight"], float(getattr(module, self.epsilon)), self.norm_shift)
+
+    def can_stand_in_for(self, module: nn.Module) -> bool:
+        """Whether there is code of ours that does the work of the module's class."""
+        known = self.causal_lm, self.decoder, self.mlp, self.norm, nn.Linear
+        return type(module) in known or activation_of(module) is not None
+
+
+def activation_of(module: nn.Module) -> str | None:
+    """The kernels' name for it."""
+    return _ACTIVATIONS.get(type(module))
 
 
 def _family(name: str, module: Any, prefix: str, decoder: str = "Model", **settings: Any) -> Family:
@@ -59,7 +69,7 @@ def _family(name: str, module: Any, prefix: str, decoder: str = "Model", **setti
         "norm": "RMSNorm",
     }  # fmt: skip
     classes = {role: getattr(module, prefix + suffix) for role, suffix in suffixes.items()}
-    return Family(name, eager=module.eager_attention_forward, **classes, **settings)
+    return Family(name, module, eager=module.eager_attention_forward, **classes, **settings)
 
 
 _GEMMA: dict[str, Any] = {
@@ -111,7 +121,16 @@ def find_causal_lm(model: nn.Module) -> Any:
 
 
 def attentions_of(decoder: Any) -> list[Any]:
-    return [layer.self_attn for layer in decoder.layers]
+    return [layer._modules["self_attn"] for layer in decoder.layers]
+
+
+def home_of(decoder: Any) -> tuple[torch.device, torch.dtype]:
+    """Where the first layer runs, and in which dtype."""
+    norm = decoder.layers[0].input_layernorm
+    device = norm.weight.device
+    if device.type == "meta":  # offloaded by accelerate, or not loaded yet
+        device = torch.device(getattr(getattr(norm, "_hf_hook", None), "execution_device", "cpu"))
+    return device, norm.weight.dtype
 
 
 def geometry_of(decoder: Any) -> Geometry:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.qkv import Epilogue
-from ..kernels.reference.qkv import add_offset, looked_up
+from ..ops.layer import add_offset
 from ..steering.spaces import LAYER_SPACES
 from .key_layout import Keys
 from .sharding import own_heads
-from .state import PatchState
+from .stand_ins import StandIns
 from .taps import Readings
 
-_FEW_SLOTS = 256
+KEYWORD = "disco_pass"  # under which the decoder hands it to its layers
 
 
 @dataclass(eq=False)
@@ -25,30 +25,33 @@ class ForwardPass:
     keys: list[Keys] | None = None  # for each layer; None where only the mask can say which keys are seen
     readings: Readings | None = None
     mesh: Any = None  # as in PatchState
-
-    @classmethod
-    def of(cls, state: PatchState, tables: Mapping[str, Tensor], slots: Tensor | None) -> "ForwardPass":
-        """Where PyTorch does the steering, each call costs more than its sums, so all layers are looked up at once."""
-        plain = state.backend == "torch" or (state.backend == "auto" and not torch.cuda.is_available())
-        many = slots is not None and slots.numel() > _FEW_SLOTS
-        if torch.compiler.is_compiling() or not plain or many or state.mesh is not None:
-            return cls(tables, slots, mesh=state.mesh)
-        if slots is not None:
-            return cls({space: looked_up(table, slots.to(table.device)) for space, table in tables.items()}, None)
-        return cls({space: _first_slots(state, space, table) for space, table in tables.items()}, None)
+    backend: str = "auto"
 
     def uses(self, spaces: tuple[str, ...]) -> bool:
         return any(space in self.tables or (self.readings and space in self.readings.sources) for space in spaces)
 
-    def at(self, space: str, layer: int, x: Tensor) -> Tensor:
-        """``x [batch, tokens, width]`` as it leaves a space that is steered by plain addition."""
-        if space in self.tables:
-            x = add_offset(
-                x, self._table(space, layer, x.device), None if self.slots is None else self.slots.to(x.device)
-            )
+    def steer(self, space: str, layer: int, x: Tensor) -> Tensor:
+        """``x [batch, tokens, width]`` with a space's offsets added."""
+        if space not in self.tables:
+            return x
+        slots = None if self.slots is None else self.slots.to(x.device)
+        return add_offset(x, self._table(space, layer, x.device), slots, self.backend)
+
+    def read(self, space: str, x: Tensor) -> Tensor:
         if self.readings is not None and space in self.readings.sources:
             self.readings.add(space, x)
         return x
+
+    def at(self, space: str, layer: int, x: Tensor) -> Tensor:
+        """``x`` as it leaves a space."""
+        return self.read(space, self.steer(space, layer, x))
+
+    def add_norm(
+        self, stand_ins: StandIns, stream: Tensor, update: Tensor, before: Any, after: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The stream plus ``before(update)``, and ``after`` of that sum. The caller may still hold the old stream."""
+        stream = stream + stand_ins.normed(before, update)
+        return stream, stand_ins.normed(after, stream)
 
     def _table(self, space: str, layer: int, device: torch.device) -> Tensor:
         table = self.tables[space][layer]
@@ -59,11 +62,3 @@ class ForwardPass:
         q, k, v = [self._table(space, layer, device) if space in self.tables else None for space in "qkv"]
         slots = None if self.slots is None else self.slots.to(device)
         return Epilogue(head_dim, cos.narrow(-1, 0, head_dim // 2), sin.narrow(-1, 0, head_dim // 2), (q, k, v), slots)
-
-
-def _first_slots(state: PatchState, space: str, table: Tensor) -> tuple[Tensor, ...]:
-    """Views follow their buffer's contents, so a block keeps them for as long as it keeps the buffer."""
-    kept = {} if state.block is None or torch.is_grad_enabled() else state.block.views
-    if space not in kept or kept[space][0] is not table:
-        kept[space] = table, looked_up(table, None)
-    return kept[space][1]

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..kernels.attention import Layout
 from ..kernels.reference import dense_attention
-from .families import find_decoder
+from .families import find_decoder, home_of
 from .forward_pass import ForwardPass
-from .patching import home_of, in_eval_mode
+from .patching import in_eval_mode
 from .plain import uncompiled
 from .sharding import all_heads, head_mesh, own_heads
 from .steer import unsteered
@@ -84,7 +84,7 @@ def last_attention(model: Any, input_ids: Tensor, offsets: Tensor) -> tuple[Tens
         cos, sin = arguments["position_embeddings"]
         for tables in {}, {"q": offsets[:, None]}:
             epilogue = ForwardPass(tables, None, mesh=mesh).epilogue(number, attention.head_dim, cos, sin, x.device)
-            q, k, _ = attention.project(x, epilogue)
+            q, k, _ = attention.project(x, epilogue, attention.stand_ins())
             both.append(dense_attention.weights(q[:, -1:].float(), k.float(), scoring, mask)[0, :, 0])
         weights.append(all_heads(torch.stack(both), mesh, 1).cpu())
 

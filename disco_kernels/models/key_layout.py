@@ -44,8 +44,6 @@ def _keys(cache: Any, layer: int, tokens: int, real: Tensor | None, device: torc
         return Keys(keep, Layout(count))
     stop = dropped + (length if keep is None else keep)
     mask = F.pad(real, (0, stop - real.shape[1]))[:, dropped:]
-    if backend == "torch" or (backend == "auto" and device.type != "cuda"):
-        return Keys(keep, Layout(count, key_mask=mask))
     # Where the padding ends and where it resumes, so that kernels skip it and mask only the blocks that need it.
     begun = mask.cumsum(1) > 0
     resumed = (begun & ~mask).cumsum(1) > 0

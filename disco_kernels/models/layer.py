@@ -1,48 +1,67 @@
-"""The decoder layer that every family is patched with, for the spaces that lie outside attention."""
+"""The decoder layer of every family: written once, for Transformers' own calls and for the packed decoder."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..kernels.reference.linear import is_thin
-from . import decoder_hooks
 from .families import FAMILIES, Family, cache_in
-from .plain import gated_mlp, is_unhooked
+from .forward_pass import KEYWORD, ForwardPass
+from .plain import is_original
+from .stand_ins import StandIns
 
 OUTER_SPACES = ("post_attn", "mlp_in", "mlp_out", "residual")
 
 
 class SteeredLayer(nn.Module):
-    """Mixed in ahead of a family's own layer class, whose ``forward`` runs unless one of those spaces is in use or
-    a CPU has so few tokens that our products are faster."""
+    """Mixed in ahead of a family's own layer class, whose modules it uses."""
 
     family: Family
-    self_attn: Any
-    input_layernorm: nn.Module
-    mlp: nn.Module
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        attention, family = self.self_attn, self.family
-        current = kwargs.get(decoder_hooks.KEYWORD)
+        parts: Any = self._modules
+        attention, stock, current = parts["self_attn"], self.family.layer, kwargs.get(KEYWORD)
         if current is None and hasattr(attention, "disco_state"):
-            mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-            current = decoder_hooks.stand_alone(attention, hidden_states, mask, positions, cache_in(kwargs))
-        thin = is_thin(hidden_states) and not args and type(self.mlp) is family.mlp and is_unhooked(self.mlp)
-        if current is None or not (thin or current.uses(OUTER_SPACES)):
+            current = attention.pass_alone(hidden_states, kwargs.get("attention_mask"), cache_in(kwargs), kwargs)
+        if current is None or args or not is_original(stock, stock.forward):
+            if current is not None and current.uses(OUTER_SPACES):
+                if args:
+                    raise TypeError("a steered decoder layer takes everything but its hidden states by keyword")
+                raise ValueError(f"{', '.join(OUTER_SPACES)} cannot be reached: the layers' forward has been replaced")
             return super().forward(hidden_states, *args, **kwargs)
-        if args:
-            raise TypeError("a steered decoder layer takes everything but its hidden states by keyword")
 
-        position = attention.disco_position
-        update, _ = attention(hidden_states=self.input_layernorm(hidden_states), **kwargs)
-        stream = current.at("post_attn", position, hidden_states + self._normed(family.after_attention, update))
-        x = current.at("mlp_in", position, self._normed(family.before_mlp, stream))
-        update = gated_mlp(self.mlp, x) if thin else self.mlp(x)
-        update = self._normed(family.after_mlp, current.at("mlp_out", position, update))
-        return current.at("residual", position, stream + update)
+        def attend(stream: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            return stream, attention(hidden_states=x, **kwargs)[0]
 
-    def _normed(self, norm: str | None, x: Tensor) -> Tensor:
-        return x if norm is None else getattr(self, norm)(x)
+        stand_ins = attention.stand_ins()
+        x = stand_ins.normed(parts["input_layernorm"], hidden_states)
+        return self.run(hidden_states, x, attend, None, current, stand_ins)[0]
+
+    def run(
+        self,
+        stream: Tensor,
+        x: Tensor,
+        attend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        next_norm: nn.Module | None,
+        current: ForwardPass,
+        stand_ins: StandIns,
+    ) -> tuple[Tensor, Tensor]:
+        """From the stream and its norm ``x`` to the next layer's. Each sum is one kernel with the norm after it.
+
+        ``attend`` takes both, and returns the stream of the tokens that go on, and attention's output for them.
+        """
+        parts: Any = self._modules
+        family, position = self.family, parts["self_attn"].disco_position
+        stream, update = attend(stream, x)
+        stream = current.steer("post_attn", position, stream)  # ahead of the sum, which then feeds the norm directly
+        stream, x = current.add_norm(
+            stand_ins, stream, update, parts.get(family.after_attention), parts[family.before_mlp]
+        )
+        current.read("post_attn", stream)
+        update = current.at("mlp_out", position, stand_ins.mlp(parts["mlp"], current.at("mlp_in", position, x)))
+        stream = current.steer("residual", position, stream)
+        stream, x = current.add_norm(stand_ins, stream, update, parts.get(family.after_mlp), next_norm)
+        return current.read("residual", stream), x
 
 
 # They keep the originals' names, by which accelerate and FSDP know what not to split.

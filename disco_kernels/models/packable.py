@@ -6,48 +6,93 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..ops import attention_routes
-from ..ops.backends import KERNEL_DTYPES, obstacle
+from ..ops.backends import KERNEL_DTYPES
+from ..ops.choice import MAX_HEAD_DIM
 from . import decoder_hooks
-from .families import attentions_of, find_decoder, is_causal
+from .families import Family, attentions_of, find_decoder, home_of, is_causal
 from .layer import STEERED_LAYERS
-from .patching import home_of
-from .plain import has_global_hooks, uncompiled
+from .obstacles import Obstacle, machine_obstacles
+from .plain import forward_of, has_global_hooks, is_original, uncompiled
+from .probes import computes_stock, unembeds_as_stock
+from .sharding import works_in_lockstep
+from .unembedding import final_softcap
+
+_NO_REMEDY = "This kind of model always runs through its own forward."
 
 
-def packing_obstacle(model: nn.Module) -> str | None:
+def packing_obstacle(model: nn.Module) -> Obstacle | None:
     """Why running a patched model's layers ourselves might not give what calling the model gives."""
     decoder, family = find_decoder(model)
-    core = unwrapped(model)
+    found = _in_kind(model, decoder, family) or _in_placement(model, decoder) or _in_code(model, decoder, family)
+    return found and Obstacle("accelerated generation or shared prefixes", *found)
+
+
+def _in_kind(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] | None:
+    core, config = unwrapped(model), decoder.config
     if type(core) is not family.causal_lm or type(decoder) is not family.decoder:
-        return f"it is a {type(core).__name__}, not a {family.causal_lm.__name__}"
+        stock = family.causal_lm.__name__
+        return f"the model is a {type(core).__name__}, not a {stock}", f"Where you can, load it as a {stock}."
     if any(type(layer) is not STEERED_LAYERS[family.layer] for layer in decoder.layers):
-        return "it has decoder layers of another class"
-    if has_global_hooks() or any(map(_has_foreign_hooks, model.modules())):
-        return "it has hooks"
-    config, (device, dtype) = decoder.config, home_of(decoder)
-    if device.type not in ("cpu", "cuda") or any(parameter.device != device for parameter in core.parameters()):
-        return "it is not on one CPU or CUDA device"
-    if dtype not in KERNEL_DTYPES or core.get_input_embeddings().weight.dtype != dtype:
-        return "its dtypes are mixed or unusual"
-    if torch.is_autocast_enabled(device.type) or any(
-        a.training and a.attention_dropout for a in attentions_of(decoder)
-    ):
-        return "autocast or dropout is on"
+        return "the model has decoder layers with other code than Transformers'", "Load it without that change."
     if feels_padding(decoder):
-        return "it is not causal, or its RoPE changes with the longest sequence"
+        return "the model is not causal, or its RoPE changes with the longest sequence", _NO_REMEDY
+    if decoder.disco_state.geometry.head_dim > MAX_HEAD_DIM:
+        return f"the model's heads are wider than {MAX_HEAD_DIM}", _NO_REMEDY
     if not decoder_hooks.replaces_attention(config):
-        return "its attention is not one of the usual kinds"
-    if decoder.disco_state.geometry.head_dim > attention_routes.MAX_HEAD_DIM:
-        return "its heads are too wide"
+        return f"the model's attention is {config._attn_implementation!r}", "Load it with attn_implementation='sdpa'."
     if config.num_hidden_layers != len(decoder.layers):
-        return "its configuration has another number of layers"
-    backend, block = decoder.disco_state.backend, decoder.disco_state.block
-    if block is not None and block.table.device != device:
-        return "it has moved since the steer block began"
-    if backend == "flash-attn" or (device.type == "cuda" and (backend == "torch" or obstacle("triton", device, dtype))):
-        return "its attention backend cannot read our paged cache without waiting for the GPU"
+        return "the configuration has another number of layers than the model", "Set config.num_hidden_layers."
+    if any(attention.training and attention.attention_dropout for attention in attentions_of(decoder)):
+        return "attention dropout is on", "Call model.eval()."
     return None
+
+
+def _in_placement(model: nn.Module, decoder: Any) -> tuple[str, str] | None:
+    core, (device, dtype) = unwrapped(model), home_of(decoder)
+    backend, block = decoder.disco_state.backend, decoder.disco_state.block
+    spread = any(parameter.device != device for parameter in core.parameters()) or works_in_lockstep(core)
+    if spread or device.type not in ("cpu", "cuda"):
+        return "the model is not on one CPU or CUDA device", "Put it on one, if it fits."
+    if dtype not in KERNEL_DTYPES or core.get_input_embeddings().weight.dtype != dtype:
+        return "the model's dtypes are mixed or unusual", "Load it in bfloat16, float16 or float32."
+    if torch.is_autocast_enabled(device.type):
+        return "autocast is on", "Load the model in the lower dtype, and leave autocast."
+    if block is not None and block.table.device != device:
+        return "the model has moved since the steer block began", "Move it before the block."
+    # On a GPU, only our Triton kernel reads the paged cache without making the host wait.
+    if backend == "flash-attn":
+        return "the model is patched with backend='flash-attn'", "Patch it with backend='auto'."
+    missing = next(machine_obstacles(backend, device, dtype), None) if device.type == "cuda" else None
+    return missing[1:] if missing is not None and "CUDA" not in missing.lost else None
+
+
+def _in_code(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] | None:
+    if has_global_hooks():
+        return "there are hooks on all modules", "Remove them."
+    core, home = unwrapped(model), home_of(decoder)
+    for name, module in model.named_modules():
+        place = repr(name) if name else "the model"
+        if "disco_hooks" in module.__dict__:
+            return f"another library has replaced the code of {place}", "Load the model without that change."
+        if _has_foreign_hooks(module):
+            return f"{place} has hooks", "Remove them for the call."
+        if _is_replaced(module, family) and not (
+            unembeds_as_stock(core, final_softcap(core.config, family), *home)
+            if module is core
+            else computes_stock(module, family, *home)
+        ):
+            return f"the forward of {place} has been replaced or wrapped", "Load the model without that change."
+    return None
+
+
+def _is_replaced(module: nn.Module, family: Family) -> bool:
+    """A class that the packed decoder does not know is called in any case, so its own forward may be anything."""
+    kind, forward = type(module), forward_of(module)
+    if forward is not kind.forward:
+        return "_orig_mod" not in module._modules  # torch.compile's wrapper
+    if kind is STEERED_LAYERS[family.layer]:
+        return not is_original(family.layer, family.layer.forward)
+    return family.can_stand_in_for(module) and not is_original(kind, forward)
 
 
 def feels_padding(decoder: Any) -> bool:
@@ -65,8 +110,6 @@ def unwrapped(model: Any) -> Any:
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
-    if "forward" in module.__dict__ and "_orig_mod" not in module._modules:
-        return True
     ours = (decoder_hooks.before_decoder, decoder_hooks.after_decoder)
     hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
     # Transformers leaves its recording hooks installed, and idle unless a call asks for hidden states.

@@ -12,12 +12,12 @@ from ..kernels.qkv import Outputs
 from ..kernels.reference import attention as reference
 from ..kernels.vocabulary import Head
 from ..ops import attention_routes, vocabulary
+from ..ops.layer import kernels
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
-from .families import attentions_of, find_decoder
+from .families import find_decoder, home_of
 from .forward_pass import ForwardPass
-from .fused_layers import FusedLayers
 from .packable import unwrapped
-from .patching import home_of
+from .stand_ins import StandIns
 from .state import PatchState
 from .taps import Readings
 from .unembedding import final_softcap, plain_head
@@ -54,16 +54,58 @@ def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[lis
     ]
 
 
+class Inputs(NamedTuple):
+    """What the model's own modules make of a batch's tokens and positions."""
+
+    stream: Tensor  # [1, tokens, hidden]
+    angles: dict[str | None, tuple[Tensor, Tensor]]  # cosines and sines, for each type of layer
+
+
+class _PackedPass(ForwardPass):
+    """Owns its tensors, so it may change them in place."""
+
+    def __init__(
+        self, batch: PackedBatch, tables: Mapping[str, Tensor], readings: Readings | None, backend: str
+    ) -> None:
+        super().__init__(tables, None if batch.slots is None else batch.slots[None], readings=readings, backend=backend)
+        self._batch, self._keep = batch, batch.keep
+
+    def steer(self, space: str, layer: int, x: Tensor) -> Tensor:
+        if space not in self._batch.added or self._batch.addresses is None:
+            return super().steer(space, layer, x)
+        x = x.contiguous()
+        kernels("triton", "layer").add_offset(
+            x, self._batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], self.slots
+        )
+        return x
+
+    def read(self, space: str, x: Tensor) -> Tensor:
+        if self.readings is not None and space in self.readings.sources:
+            self.readings.add(space, x[0] if self._keep is None else x[0, self._keep])
+        return x
+
+    def add_norm(
+        self, stand_ins: StandIns, stream: Tensor, update: Tensor, before: Any, after: Any
+    ) -> tuple[Tensor, Tensor]:
+        return stream, stand_ins.add_norm(stream, update, before, after)
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """From here on the pass has only the tokens whose outputs are wanted."""
+        if self._keep is not None:
+            self.slots, self._keep = None if self.slots is None else self.slots[:, self._keep], None
+        return x if self._batch.keep is None else x[:, self._batch.keep]
+
+
 class PackedDecoder:
-    """For a patched model with no ``packing_obstacle``, under ``no_grad``."""
+    """For a patched model that has just been found to have no ``packing_obstacle``, under ``no_grad``."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrapped(model)
-        self.decoder, self._family = find_decoder(model)
+        self.decoder, self.family = find_decoder(model)
         self.state: PatchState = self.decoder.disco_state
         self.geometry = self.state.geometry
         self.device, self.dtype = home_of(self.decoder)
-        self._fused = FusedLayers(self._family, self.state.backend, self.device, self.dtype)
+        self.stand_ins = StandIns(self.family, self.state.backend, probed=True)
 
     @property
     def bytes_per_token(self) -> int:
@@ -75,101 +117,75 @@ class PackedDecoder:
         layers = (torch.empty(shape, device=self.device, dtype=self.dtype) for _ in range(self.geometry.layers))
         return [(both[0], both[1]) for both in layers]
 
-    def graph_key(self) -> tuple[Any, ...] | None:
-        """All that a CUDA graph of this model would freeze. None if it has modules whose state we cannot see."""
-        known = (type(self.decoder).__module__, "torch.nn.", "transformers.activations", __package__)
-        modules = list(self.decoder.modules())
-        tensors = [*self.decoder.parameters(), *self.decoder.buffers()]
-        if not all(type(module).__module__.startswith(known) for module in modules):
-            return None
-        if self.geometry.head_dim % 8:  # the offset tables would not be aligned
-            return None
-        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
-            return None
-        head_norms = [n for a in attentions_of(self.decoder) if self._family.head_norms for n in (a.q_norm, a.k_norm)]
-        if not all(map(self._family.plain_norm, head_norms)):  # only the kernel finds the cache by its address
-            return None
-        settings = [(type(m), [v for v in vars(m).values() if type(v) in (int, float)]) for m in modules]
-        settings.append((type(self.decoder), [attention.scoring() for attention in attentions_of(self.decoder)]))
-        return self.state.backend, settings, [(t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
-
     def __call__(
         self, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor], readings: Readings | None = None
     ) -> Tensor:
         """The final normed hidden state of the kept tokens."""
-        decoder, family, fused, head_dim = self.decoder, self._family, self._fused, self.geometry.head_dim
-        stream = decoder.embed_tokens(batch.tokens[None]).contiguous()
-        angles = self._angles(stream, batch.positions)
-        slots = None if batch.slots is None else batch.slots[None]
-        q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, head_dim)
+        return self.run_layers(self.embed(batch), batch, cache, tables, readings)
+
+    def embed(self, batch: PackedBatch) -> Inputs:
+        stream = self.decoder.embed_tokens(batch.tokens[None]).contiguous()
+        rotary, positions = self.decoder.rotary_emb, batch.positions[None]
+        kinds = dict.fromkeys(self._layer_types())
+        return Inputs(stream, {kind: rotary(stream, positions, *[kind] * (kind is not None)) for kind in kinds})
+
+    def _layer_types(self) -> Sequence[str | None]:
+        return self.decoder.config.layer_types if self.family.rope_by_layer_type else [None] * self.geometry.layers
+
+    def run_layers(
+        self,
+        inputs: Inputs,
+        batch: PackedBatch,
+        cache: KeysAndValues,
+        tables: Mapping[str, Tensor],
+        readings: Readings | None = None,
+    ) -> Tensor:
+        layers, stand_ins, stream, kinds = list(self.decoder.layers), self.stand_ins, inputs.stream, self._layer_types()
+        current = _PackedPass(batch, tables, readings, stand_ins.backend)
+        q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, self.geometry.head_dim)
         queries = q if batch.layout.query_starts is not None else q.transpose(0, 1)
-        # The PyTorch path sorts sequences into groups, which is the same for every layer.
-        groups = None if fused.has_triton else reference.plan(queries, cache[0][0], batch.layout)
+        call = Attention(layers[0].self_attn.scoring(), batch.layout)
+        chosen = attention_routes.route_of("paged_attention", queries, *cache[0], call, stand_ins.backend)
+        # The definition sorts sequences into groups, which is the same for every layer.
+        groups = reference.plan(queries, cache[0][0], batch.layout) if chosen == "torch" else None
 
-        block = self.state.block
-        if stream.is_cpu and batch.addresses is None and block is not None and block.rows == 1 and block.start is None:
-            slots = None  # every token has the first
-        keep, offsets = batch.keep, ForwardPass.of(self.state, tables, slots)
-
-        def steer(space: str, layer: int, x: Tensor) -> Tensor:
-            if space in batch.added and batch.addresses is not None and slots is not None:
-                from ..kernels.triton import layer as triton
-
-                x = x.contiguous()
-                triton.add_offset(x, batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], slots)
-            return offsets.at(space, layer, x)
-
-        def read(space: str, x: Tensor) -> Tensor:
-            if readings is not None and space in readings.sources:
-                readings.add(space, x[0] if keep is None else x[0, keep])
-            return x
-
-        x = fused.add_norm(stream, None, None, decoder.layers[0].input_layernorm)
-        following = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
-        for position, (layer, (keys, values)) in enumerate(zip(decoder.layers, cache, strict=True)):
-            attention, x = layer.self_attn, read("attn_in", steer("attn_in", position, x))
+        def fill_cache(attention: Any, x: Tensor) -> Layout:
+            position = attention.disco_position
             addresses = None if batch.addresses is None else batch.addresses[position]
-            epilogue = offsets.epilogue(position, head_dim, angles[position][0], angles[position][1], self.device)
-            attention.project_into(Outputs(q, keys, values, batch.kv_rows, addresses), x, epilogue)
+            epilogue = current.epilogue(position, self.geometry.head_dim, *inputs.angles[kinds[position]], self.device)
+            attention.project_into(Outputs(q, *cache[position], batch.kv_rows, addresses), x, epilogue, stand_ins)
+            return batch.layout if addresses is None else batch.layout._replace(addresses=addresses)
 
-            last = position == len(cache) - 1
-            if last and keep is not None and len(keep) == 0:
-                return stream[0, :0]
-            call = Attention(attention.scoring(), batch.layout._replace(addresses=addresses))
+        def mix(attention: Any, last: bool, x: Tensor) -> tuple[Tensor, None]:
+            call, (keys, values) = (
+                Attention(attention.scoring(), fill_cache(attention, x)),
+                cache[attention.disco_position],
+            )
             if groups is None:
-                heads = attention_routes.attend(queries, keys, values, call, "triton")
+                heads = attention_routes.run_on(chosen, queries, keys, values, call)
             else:
                 heads = reference.attend(queries, keys, values, call, groups)
-            heads = heads.reshape(1, len(batch.tokens), -1)
-            if last and keep is not None:  # the cache is complete, so the other tokens are done
-                heads, stream, slots = heads[:, keep], stream[:, keep], None if slots is None else slots[:, keep]
-                keep, offsets = None, ForwardPass.of(self.state, tables, slots)
+            heads = heads.reshape(q.shape)
+            return current.narrow(heads) if last else heads, None  # with the cache complete, other tokens are done
 
-            update = fused.linear(attention.o_proj, read("head_out", steer("head_out", position, heads)))
-            update = read("attn_out", steer("attn_out", position, update))
-            stream = steer("post_attn", position, stream)  # ahead of the sum, which is fused with the norm after it
-            x = fused.add_norm(stream, update, _part(layer, family.after_attention), getattr(layer, family.before_mlp))
-            read("post_attn", stream)
-            update = fused.mlp(layer.mlp, read("mlp_in", steer("mlp_in", position, x)))
-            update = read("mlp_out", steer("mlp_out", position, update))
-            stream = steer("residual", position, stream)
-            x = fused.add_norm(stream, update, _part(layer, family.after_mlp), following[position])
-            read("residual", stream)
+        def attend(attention: Any, last: bool, stream: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            update, _ = attention.sublayer(x, functools.partial(mix, attention, last), current, stand_ins)
+            return current.narrow(stream) if last else stream, update
+
+        norms = [*(layer.input_layernorm for layer in layers), self.decoder.norm]
+        x = stand_ins.normed(norms[0], stream)
+        for layer, next_norm in zip(layers, norms[1:], strict=True):
+            attention, last = layer.self_attn, layer is layers[-1]
+            if last and batch.keep is not None and len(batch.keep) == 0:
+                fill_cache(attention, current.steer("attn_in", attention.disco_position, x))
+                return stream[0, :0]
+            stream, x = layer.run(stream, x, functools.partial(attend, attention, last), next_norm, current, stand_ins)
         return x[0]
-
-    def _angles(self, stream: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's cosines and sines."""
-        rotary, positions = self.decoder.rotary_emb, positions[None]
-        if not self._family.rope_by_layer_type:
-            return [rotary(stream, positions)] * self.geometry.layers
-        kinds = self.decoder.config.layer_types
-        found = {kind: rotary(stream, positions, kind) for kind in set(kinds)}
-        return [found[kind] for kind in kinds]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 ``[tokens, vocabulary]``."""
-        logits = self._fused.linear(self.model.lm_head, hidden).float()
-        cap = final_softcap(self.model.config, self._family)
+        logits = self.stand_ins.linear(self.model.lm_head, hidden).float()
+        cap = final_softcap(self.model.config, self.family)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def log_probabilities(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
@@ -182,7 +198,3 @@ class PackedDecoder:
     @functools.cached_property
     def _head(self) -> Head | None:
         return plain_head(self.model)
-
-
-def _part(layer: nn.Module, name: str | None) -> Any:
-    return None if name is None else getattr(layer, name)

@@ -6,7 +6,6 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 from transformers import GenerationMixin
 
@@ -14,8 +13,11 @@ from ..ops import attention_routes, qkv_routes
 from ..ops.backends import check_name, require
 from . import decoder_hooks
 from .attention import STEERED_CLASSES
-from .families import Family, find_decoder, geometry_of, outer_modules
+from .families import Family, find_decoder, geometry_of, home_of, outer_modules
+from .foreign_attention import set_hooked
 from .layer import OUTER_SPACES, STEERED_LAYERS
+from .plain import innermost_forward, is_original
+from .probes import computes_stock, rotates_as_stock
 from .sharding import head_mesh
 from .state import PatchState
 
@@ -31,8 +33,8 @@ def patch(model: Model, backend: str = "auto") -> Model:
 
     Args:
         model: A model of a supported family, with any head or adapter.
-        backend: "auto" picks by shape and device. "cuda", "triton", "cublas", "flash-attn" or "torch" runs, or raises
-            with the reason. Where it has only the projection or only attention, "auto" does the other.
+        backend: "auto" picks by shape and device. "cuda", "triton", "cublas", "flash-attn", "numba" or "torch" runs,
+            or raises with the reason. What it has no kernel for is left to "auto".
     """
     check_name(backend, BACKENDS)
     decoder, family = find_decoder(model)
@@ -70,15 +72,6 @@ def borrowed(model: nn.Module) -> Iterator[PatchState]:
                 _remove(model, decoder, family)
 
 
-def home_of(decoder: Any) -> tuple[torch.device, torch.dtype]:
-    """Where the first layer runs, and in which dtype."""
-    norm = decoder.layers[0].input_layernorm
-    device = norm.weight.device
-    if device.type == "meta":  # offloaded by accelerate, or not loaded yet
-        device = torch.device(getattr(getattr(norm, "_hf_hook", None), "execution_device", "cpu"))
-    return device, norm.weight.dtype
-
-
 def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
     attentions = [layer.self_attn for layer in decoder.layers]
     for index, attention in enumerate(attentions):
@@ -100,11 +93,24 @@ def _install(model: nn.Module, decoder: Any, family: Family) -> PatchState:
     for layer in decoder.layers:
         if _is_stock(layer, family.layer):
             _change_class(layer, STEERED_LAYERS[family.layer])
+    _compare_replacements(decoder, family, state)
     for module in outer_modules(model):
         # A model with a mask of its own, as for images, keeps it.
         if isinstance(module, GenerationMixin) and not hasattr(type(module), "create_masks_for_generate"):
             module.__dict__.setdefault("create_masks_for_generate", decoder_hooks.mask_for_generate)
     return state
+
+
+def _compare_replacements(decoder: Any, family: Family, state: PatchState) -> None:
+    """Done now, because a forward pass may be compiled or captured, and then cannot look at code or at values."""
+    home = home_of(decoder)
+    state.foreign_rope = not rotates_as_stock(family, state.geometry.head_dim, *home)
+    for module in decoder.modules():
+        if "_kernel_repo" in module.__dict__:
+            computes_stock(module, family, *home)
+    for kind in nn.Linear, family.norm:
+        is_original(kind, kind.forward)
+    decoder_hooks.follow_replacements(decoder)
 
 
 def _remove(model: nn.Module, decoder: Any, family: Family) -> None:
@@ -114,6 +120,7 @@ def _remove(model: nn.Module, decoder: Any, family: Family) -> None:
         if module.__dict__.get("create_masks_for_generate") is decoder_hooks.mask_for_generate:
             del module.create_masks_for_generate
         if type(module) is STEERED_CLASSES[family.attention]:
+            set_hooked(module, False)
             _change_class(module, family.attention)
             del module.disco_state, module.disco_position
         if type(module) is STEERED_LAYERS[family.layer]:
@@ -126,16 +133,11 @@ def _check_replaceable(attention: Any, family: Family, index: int) -> None:
             f"layer {index}'s attention is a {type(attention).__name__}, not Transformers' "
             f"{family.attention.__name__}, and patching would drop whatever it does differently"
         )
-    if not _is_stock(attention, type(attention)):
-        raise ValueError(
-            f"another library has replaced the forward of layer {index}'s attention, so ours would not run"
-        )
 
 
 def _is_stock(module: Any, cls: Any) -> bool:
-    """Whether the module runs the ``forward`` of that class, at most inside accelerate's wrapper."""
-    innermost = module.__dict__.get("_old_forward", module.forward)
-    return type(module) is cls and getattr(innermost, "__func__", None) is cls.forward
+    """Whether the module runs the ``forward`` that its class has now, at most inside accelerate's wrapper."""
+    return type(module) is cls and innermost_forward(module) is cls.forward
 
 
 def check_reachable(model: nn.Module, spaces: Iterable[str]) -> None:
@@ -143,7 +145,9 @@ def check_reachable(model: nn.Module, spaces: Iterable[str]) -> None:
     decoder, family = find_decoder(model)
     for space in set(spaces) & set(OUTER_SPACES):
         for index, layer in enumerate(decoder.layers):
-            if not _is_stock(layer, STEERED_LAYERS[family.layer]):
+            if not _is_stock(layer, STEERED_LAYERS[family.layer]) or not is_original(
+                family.layer, family.layer.forward
+            ):
                 raise ValueError(f"{space!r} cannot be reached: layer {index} does not run Transformers' own forward")
 
 
@@ -166,17 +170,3 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def describe_backend(model: nn.Module) -> str:
-    """What a patched model's projections run on."""
-    decoder, _ = find_decoder(model)
-    if decoder.disco_state.backend != "auto":
-        return str(decoder.disco_state.backend)
-    attention = decoder.layers[0].self_attn
-    weights = attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight
-    row = weights[0][None, :1]
-    picks = {n: qkv_routes.choose(row.expand(1, n, -1), weights, attention.head_dim) for n in (1, 16, 2048)}
-    if len(set(picks.values())) == 1:
-        return f"{picks[1]} (chosen by auto)"
-    return "auto (by tokens: " + ", ".join(f"{name} for {tokens:,}" for tokens, name in picks.items()) + ")"

@@ -1,63 +1,94 @@
-"""When a kernel may stand in for one of the user's modules."""
+"""Whether calling one of the user's modules would run just the code that its class was written with."""
 
+import os
+import types
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
-from ..kernels.reference.linear import is_thin, linear
 from .sharding import is_sharded
+
+_OWN_CODE = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, transformers.__file__, __file__))
+_ORIGINALS: dict[type, Any] = {}  # the classes whose forward has been found to be their own
 
 
 def uncompiled(model: Any) -> Any:
     return model._modules.get("_orig_mod", model)
 
 
-def is_unhooked(module: nn.Module, sharded: bool = False) -> bool:
-    """Whether calling the module runs its class's ``forward`` and nothing else, given inputs on its own device.
-
-    ``sharded`` allows the wrapper of Transformers' tensor parallelism.
-    """
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or ("forward" in module.__dict__ and not _only_places(module, sharded))
-        or has_global_hooks()
-    )
-
-
-def _only_places(module: Any, sharded: bool) -> bool:
-    if sharded:
-        return getattr(module.forward, "__name__", None) == "tp_forward"
-    hook, inner = module.__dict__.get("_hf_hook"), module.__dict__.get("_old_forward")
-    stock = getattr(inner, "__func__", None) is type(module).forward and hasattr(module.forward, "func")
-    return stock and type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True)
-
-
 def has_global_hooks() -> bool:
     return bool(all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks)
 
 
-def is_plain_linear(module: nn.Module, x: Tensor, sharded: bool = False) -> bool:
+def has_hooks(module: nn.Module) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own) or has_global_hooks()
+
+
+def forward_of(module: Any) -> Any:
+    """The function that a call runs on the module, given inputs on its own device.
+
+    None if a wrapper has been set on this one instance: like a hook, that may record or keep state.
+    """
+    own = module.__dict__.get("forward")
+    if own is None:
+        return type(module).forward
+    hook = module.__dict__.get("_hf_hook")
+    if hasattr(own, "func") and type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True):
+        own = module._old_forward  # accelerate only moves the inputs
+    return own.__func__ if isinstance(own, types.MethodType) and own.__self__ is module else None
+
+
+def innermost_forward(module: Any) -> Any:
+    """The same, inside any of accelerate's wrappers, also one that fetches offloaded weights."""
+    own = module.__dict__.get("_old_forward", module.__dict__.get("forward"))
+    return type(module).forward if own is None else getattr(own, "__func__", None)
+
+
+def is_original(cls: type, forward: Any) -> bool:
+    """Whether that is the ``forward`` that PyTorch, Transformers or this library wrote for the class."""
+    if forward is not None and forward is _ORIGINALS.get(cls):
+        return True
+    if forward is None or torch.compiler.is_compiling():
+        return False
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    if found := is_written_as(forward, f"{owner.__name__}.forward"):
+        _ORIGINALS[cls] = forward
+    return found
+
+
+def is_written_as(function: Any, name: str) -> bool:
+    """Goes by the code of the function and its decorators, since ``functools.wraps`` copies names."""
+    code = getattr(function, "__code__", None)
+    if code is None or not code.co_filename.startswith(_OWN_CODE):
+        return False
+    return is_written_as(function.__wrapped__, name) if hasattr(function, "__wrapped__") else code.co_qualname == name
+
+
+def is_plain(module: nn.Module) -> bool:
+    return not has_hooks(module) and is_original(type(module), forward_of(module))
+
+
+def is_plain_linear(module: nn.Module, x: Tensor) -> bool:
     """Whether the module's result on ``x`` follows from its weight and bias. Adapters and quantised layers fail."""
-    if type(module) is not nn.Linear or not is_unhooked(module, sharded) or torch.is_autocast_enabled(x.device.type):
+    return type(module) is nn.Linear and is_plain(module) and has_weights_for(module, x)
+
+
+def is_sharded_linear(module: Any, x: Tensor) -> bool:
+    """The same, inside the wrapper of Transformers' tensor parallelism."""
+    wrapped = "forward" not in module.__dict__ or getattr(module.forward, "__name__", None) == "tp_forward"
+    stock = type(module) is nn.Linear and is_original(nn.Linear, nn.Linear.forward) and not has_hooks(module)
+    return wrapped and stock and has_weights_for(module, x, sharded=True)
+
+
+def has_weights_for(linear: nn.Module, x: Tensor, sharded: bool = False) -> bool:
+    weight, bias = linear._parameters.get("weight"), linear._parameters.get("bias")  # an attribute costs ten times this
+    if weight is None or not (is_sharded(weight) if sharded else type(weight) is nn.Parameter):
         return False
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")  # an attribute costs ten times this
-    if weight is None:
-        return False
-    alike = weight.dtype == x.dtype and weight.device == x.device and (bias is None or bias.dtype == x.dtype)
-    return (
-        (is_sharded(weight) if sharded else type(weight) is nn.Parameter) and alike and weight.shape[1] == x.shape[-1]
-    )
-
-
-def call_linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias) if is_thin(x) and is_plain_linear(module, x) else module(x)
-
-
-def gated_mlp(mlp: Any, x: Tensor) -> Tensor:
-    """What every family's MLP computes."""
-    return call_linear(mlp.down_proj, mlp.act_fn(call_linear(mlp.gate_proj, x)) * call_linear(mlp.up_proj, x))
+    device, dtype = x.device, x.dtype
+    alike = weight.dtype == dtype and weight.device == device and (bias is None or bias.dtype == dtype)
+    return alike and weight.shape[1] == x.shape[-1] and not torch.is_autocast_enabled(device.type)

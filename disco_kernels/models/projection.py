@@ -1,5 +1,7 @@
 """The first half of an attention module: q, k and v, steered, normed where the family does so, and rotated."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,71 +11,84 @@ from ..kernels.reference.qkv import rotate, rotation
 from ..ops import head_norm, qkv_routes
 from ..ops.backends import BackendUnavailable
 from .families import Family
-from .plain import is_plain_linear
+from .plain import is_sharded_linear
 from .sharding import local
+from .stand_ins import StandIns
 from .state import PatchState
 
 
 class SteeredProjection(nn.Module):
     family: Family
     disco_state: PatchState
-    q_proj: nn.Linear
-    k_proj: nn.Linear
-    v_proj: nn.Linear
     q_norm: nn.Module
     k_norm: nn.Module
 
-    def project(self, x: Tensor, epilogue: Epilogue) -> Triple:
-        """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
-        backend, first = self.disco_state.qkv_backend, self._before_norms(epilogue)
-        if parameters := self._plain_parameters(x):
-            q, k, v = qkv_routes.qkv_steer(x, *parameters, first, backend)
-        else:
-            q, k, v = qkv_routes.steer_and_rotate((self.q_proj(x), self.k_proj(x), self.v_proj(x)), first, backend)
-        return (*self._norm_and_rotate(q, k, epilogue), v) if self.family.head_norms else (q, k, v)
+    def stand_ins(self) -> StandIns:
+        return StandIns(self.family, self.disco_state.backend)
 
-    def project_into(self, out: Outputs, x: Tensor, epilogue: Epilogue) -> None:
-        """The same with no gradients, straight into a cache."""
-        backend, first = self.disco_state.qkv_backend, self._before_norms(epilogue)
-        if parameters := self._plain_parameters(x):
-            qkv_routes.qkv_steer_into(out, x, *parameters, first, backend)
+    def project(self, x: Tensor, epilogue: Epilogue, stand_ins: StandIns) -> Triple:
+        """Steered and rotated q, k and v, each ``[batch, tokens, heads, head_dim]``."""
+        first = self._before_norms(epilogue)
+        if parameters := self._plain_parameters(x, stand_ins):
+            q, k, v = qkv_routes.qkv_steer(x, *parameters, first, stand_ins.backend)
         else:
-            qkv_routes.steer_and_rotate_into(out, (self.q_proj(x), self.k_proj(x), self.v_proj(x)), first, backend)
+            q, k, v = qkv_routes.steer_and_rotate(self._projected(x, stand_ins), first, stand_ins.backend)
+        return (*self._norm_and_rotate(q, k, epilogue, stand_ins), v) if self.family.head_norms else (q, k, v)
+
+    def project_into(self, out: Outputs, x: Tensor, epilogue: Epilogue, stand_ins: StandIns) -> None:
+        """The same with no gradients, straight into a cache."""
+        first = self._before_norms(epilogue)
+        if parameters := self._plain_parameters(x, stand_ins):
+            qkv_routes.qkv_steer_into(out, x, *parameters, first, stand_ins.backend)
+        else:
+            qkv_routes.steer_and_rotate_into(out, self._projected(x, stand_ins), first, stand_ins.backend)
         if not self.family.head_norms:
             return
-        if norms := self._plain_norms(x):
-            head_norm.norm_and_rotate_in_place(out, norms, epilogue)
+        if norms := self._plain_norms(out.q, out.k, stand_ins):
+            head_norm.norm_and_rotate_in_place(out, norms, epilogue, stand_ins.backend)
         else:
             keys = out.k.flatten(0, 1)
-            q, k = self._norm_and_rotate(out.q, keys[out.kv_rows][None], epilogue)
+            q, k = self._norm_and_rotate(out.q, keys[out.kv_rows][None], epilogue, stand_ins)
             out.q[:], keys[out.kv_rows] = q, k[0]
+
+    def _projections(self) -> tuple[Any, ...]:
+        parts = self._modules  # an attribute costs ten times this
+        return parts["q_proj"], parts["k_proj"], parts["v_proj"]
+
+    def _projected(self, x: Tensor, stand_ins: StandIns) -> Triple:
+        q, k, v = (stand_ins.linear(module, x) for module in self._projections())
+        return q, k, v
 
     def _before_norms(self, epilogue: Epilogue) -> Epilogue:
         return epilogue._replace(cos=None, sin=None) if self.family.head_norms else epilogue
 
-    def _norm_and_rotate(self, q: Tensor, k: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
+    def _norm_and_rotate(self, q: Tensor, k: Tensor, epilogue: Epilogue, stand_ins: StandIns) -> tuple[Tensor, Tensor]:
         assert epilogue.cos is not None and epilogue.sin is not None
-        if norms := self._plain_norms(q):
-            return head_norm.norm_and_rotate(q, k, norms, epilogue.cos, epilogue.sin)
+        if norms := self._plain_norms(q, k, stand_ins):
+            return head_norm.norm_and_rotate(q, k, norms, epilogue.cos, epilogue.sin, stand_ins.backend)
         q, k = self.q_norm(q), self.k_norm(k)
         turn = rotation(epilogue.cos, epilogue.sin, torch.promote_types(q.dtype, torch.float32))
         return rotate(q, *turn).to(q.dtype), rotate(k, *turn).to(k.dtype)
 
-    def _plain_norms(self, x: Tensor) -> tuple[Norm, Norm] | None:
+    def _plain_norms(self, q: Tensor, k: Tensor, stand_ins: StandIns) -> tuple[Norm, Norm] | None:
         """The norms on q and k, if a kernel stands in for them."""
-        if not head_norm.has_kernel(self.disco_state.qkv_backend, x):
+        first, second = stand_ins.norm(self.q_norm, q), stand_ins.norm(self.k_norm, k)
+        if first is None or second is None:
             return None
-        q, k = self.family.plain_norm(self.q_norm), self.family.plain_norm(self.k_norm)
-        return (q, k) if q and k and q.weight.device == k.weight.device == x.device else None
+        return (
+            None
+            if head_norm.route_of(stand_ins.backend, q, k, first.weight, second.weight) == "torch"
+            else (first, second)
+        )
 
-    def _plain_parameters(self, x: Tensor) -> tuple[Triple, OptionalTriple] | None:
+    def _plain_parameters(self, x: Tensor, stand_ins: StandIns) -> tuple[Triple, OptionalTriple] | None:
         """The projections' weights and biases, if a kernel may use them in place of calling the modules."""
-        q, k, v = self.q_proj, self.k_proj, self.v_proj
-        if is_plain_linear(q, x) and is_plain_linear(k, x) and is_plain_linear(v, x):
-            return (q.weight, k.weight, v.weight), (q.bias, k.bias, v.bias)
+        q, k, v = modules = self._projections()
+        if found := stand_ins.weights(modules, x):
+            return found
         # A sharded module's wrapper is needed only to add up the ranks' gradients.
         sharded = self.disco_state.mesh is not None and not torch.is_grad_enabled()
-        if sharded and all(is_plain_linear(module, x, sharded=True) for module in (q, k, v)):
+        if sharded and all(is_sharded_linear(module, x) for module in modules):
             return (local(q.weight), local(k.weight), local(v.weight)), (local(q.bias), local(k.bias), local(v.bias))
         if self.disco_state.backend == "cuda":
             raise BackendUnavailable(

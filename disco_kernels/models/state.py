@@ -35,14 +35,7 @@ class PatchState:
     entries: list[Entry] = field(default_factory=list)
     block: Block | None = None  # the last entry's
     hooks: list[Any] = field(default_factory=list)
-
-    @property
-    def qkv_backend(self) -> str:
-        return "auto" if self.backend == "flash-attn" else self.backend
-
-    @property
-    def attention_backend(self) -> str:
-        return "auto" if self.backend in ("cuda", "cublas") else self.backend
+    foreign_rope: bool = False  # a library has replaced the function that rotates q and k with one that differs
 
     def __getstate__(self) -> dict[str, Any]:
         # No block will ever close on a copy of the model, so the copy must not be inside one.

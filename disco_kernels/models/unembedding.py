@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.vocabulary import Head
-from .families import Family, find_decoder
-from .patching import home_of
+from .families import Family, find_decoder, home_of
 from .plain import is_plain_linear
 
 

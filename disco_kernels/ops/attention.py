@@ -45,7 +45,7 @@ def flash_attn_func(
         q_mask, v_mask: bool ``[heads]``, or one for each batch row: the heads that are steered.
         rotary_cos, rotary_sin: ``[positions, rotary_dim // 2]``. They turn ``q_offset`` to the position of each
             query's own key, which equals steering before RoPE. ``q`` and ``k`` are taken as already rotated.
-        backend: "auto", "triton", "flash-attn" or "torch".
+        backend: "auto", "triton", "flash-attn", "numba" (on a CPU) or "torch".
     """
     check_name(backend, attention_routes.BACKENDS)
     checks.check_tensors(q, k, v, 4, 4)

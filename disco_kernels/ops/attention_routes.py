@@ -1,4 +1,4 @@
-"""The ways to run attention, and what ``auto`` picks. Arguments here are already valid."""
+"""The ways to run attention. Arguments here are already valid."""
 
 import itertools
 from typing import Any
@@ -8,70 +8,57 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
-from ..kernels.cards import card_of
 from ..kernels.reference import attention as reference
 from ..kernels.reference.dense_attention import is_plain_causal
-from .backends import BackendUnavailable, obstacle, require
-from .library import needs_gradients, register
+from .choice import route
+from .layer import kernels
+from .library import is_observed, needs_gradients, register
 
-BACKENDS = ("auto", "triton", "flash-attn", "torch")
-MAX_HEAD_DIM = 256
-# cuDNN builds a plan for every new length, which a short prompt cannot repay.
-_CUDNN_FROM_TOKENS = 256
+BACKENDS = ("auto", "triton", "flash-attn", "numba", "torch")
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def choose(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> str:
-    """What ``auto`` stands for: "triton", "torch", or "cudnn", which is "torch" with cuDNN preferred."""
-    if not q.is_cuda or q.shape[-1] > MAX_HEAD_DIM or obstacle("triton", q.device, q.dtype):
-        return "torch"
-    if q.dtype == torch.float32:  # cuBLAS multiplies float32 faster than our kernel does
-        return "triton" if call.layout.is_ragged or q.shape[1] == 1 else "torch"
-    if call.is_steered or q.shape[1] == 1 or not is_plain_causal(q, k, call.scoring, call.layout):
-        return "triton"
-    if not card_of(q.device).has_tma:
-        return "torch"  # SDPA is FlashAttention 2, which was written for these cards
-    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
-    arguments: list[Any] = [*heads_first, None, 0.0, True, q.shape[2] != k.shape[2]]  # mask, dropout, causal, GQA
-    parameters = torch.backends.cuda.SDPAParams(*arguments)
-    usable = q.shape[1] >= _CUDNN_FROM_TOKENS and torch.backends.cuda.can_use_cudnn_attention(parameters)
-    return "cudnn" if usable else "triton"
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, backend: str) -> Tensor:
-    gradients = needs_gradients(q, k, v, call.offsets.q, call.offsets.v, call.rotary.cos, call.rotary.sin)
     if torch.compiler.is_compiling():  # as one op, so that the reference's loops are not unrolled for each length
         return _attention_op(backend, q, k, v, *itertools.chain(*call))
-    if not gradients:
+    if not is_observed(q, k, v, call.offsets.q, call.offsets.v, call.rotary.cos, call.rotary.sin):
         return _run(q, k, v, call, backend)
-    if backend in ("auto", "torch"):  # the backward pass needs the reference's forward anyway
+    if route("attention", backend, q, head_dim=q.shape[-1], observed=True) == "torch":
         return reference.attend(q, k, v, call)
     return _attention_op(backend, q, k, v, *itertools.chain(*call))
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, call: Attention, backend: str) -> Tensor:
-    if backend == "auto":
-        backend = choose(q, k, v, call)
-    else:
-        _require(backend, q)
-    if backend == "triton":
-        from ..kernels.triton import attention as triton
+def route_of(op: str, q: Tensor, k: Tensor, v: Tensor, call: Attention, backend: str) -> str:
+    _, queries, keys = call.layout.sizes(q, k)
+    plain = q.is_cuda and queries > 1 and not call.is_steered and is_plain_causal(q, k, call.scoring, call.layout)
+    return route(
+        op, backend, q, rows=queries, head_dim=q.shape[-1], key_bits=keys.bit_length(), ragged=call.layout.is_ragged,
+        plain_causal=plain, fits_cudnn=plain and _fits_cudnn(q, k, v),
+    )  # fmt: skip
 
-        return triton.attend(q, k, v, call)
-    if backend == "flash-attn":
+
+def _fits_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    arguments: list[Any] = [*heads_first, None, 0.0, True, q.shape[2] != k.shape[2]]  # mask, dropout, causal, GQA
+    return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(*arguments))
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, call: Attention, backend: str) -> Tensor:
+    return run_on(route_of("attention", q, k, v, call, backend), q, k, v, call)
+
+
+def run_on(chosen: str, q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
+    if chosen == "torch":
+        return reference.attend(q, k, v, call)
+    if chosen == "cudnn":
+        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
+            return reference.attend(q, k, v, call)
+    if chosen == "flash-attn":
         from ..kernels import flash_attn
 
         return flash_attn.attend(q, k, v, call)
-    if backend == "cudnn":
-        with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-            return reference.attend(q, k, v, call)
-    return reference.attend(q, k, v, call)
-
-
-def _require(backend: str, q: Tensor) -> None:
-    require(backend, q.device, q.dtype)
-    if backend != "torch" and q.shape[-1] > MAX_HEAD_DIM:
-        raise BackendUnavailable(f"the {backend!r} backend takes heads up to {MAX_HEAD_DIM} wide, not {q.shape[-1]}")
+    out: Tensor = kernels(chosen, "attention").attend(q, k, v, call)
+    return out
 
 
 def append(
@@ -86,13 +73,9 @@ def append(
 
 def _run_append(backend: str, q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> Tensor:
     layout, rotary = _regroup(rest, Layout, Rotary)
-    if backend != "auto":
-        _require(backend, q)  # before the cache changes
-    write = reference.append
-    if backend == "triton" or (backend == "auto" and q.is_cuda and not obstacle("triton", q.device, q.dtype)):
-        from ..kernels.triton import attention as triton
-
-        write = triton.append
+    route("attention", backend, q, head_dim=q.shape[-1])  # raises before the cache changes
+    chosen = route("append", backend, q, head_dim=q.shape[-1])
+    write = reference.append if chosen == "torch" else kernels(chosen, "attention").append
     turned = write(q, k, v, k_cache, v_cache, layout, rotary)
     return q.new_empty(0) if rotary.cos is None else turned.contiguous()  # an op may not return its own input
 

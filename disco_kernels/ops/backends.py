@@ -2,12 +2,12 @@
 
 import functools
 import importlib
-import warnings
 from collections.abc import Sequence
 
 import torch
 
 from ..kernels.cards import card_of
+from ..kernels.cpu import native
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -31,6 +31,8 @@ def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
     """Why a backend cannot run on such tensors, or None if it can."""
     if backend in ("auto", "torch"):
         return None
+    if backend == "numba":
+        return _numba_obstacle(device, dtype)
     if dtype not in KERNEL_DTYPES:
         return f"it takes bfloat16, float16 and float32, not {dtype}"
     if device.type == "cuda":
@@ -53,6 +55,23 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return f"the tensors are on {device}, and Triton needs a CUDA GPU, or TRITON_INTERPRET=1 for CPU tensors"
 
 
+def _numba_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cpu":
+        return f"the tensors are on {device}, not on the CPU"
+    if dtype not in native.DTYPES:
+        return f"it takes bfloat16 and float32, not {dtype}"
+    return _numba_failure()
+
+
+@functools.cache
+def _numba_failure() -> str | None:
+    try:
+        native.library()
+    except (OSError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
 def _cuda_obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"the tensors are on {device}, not on a CUDA GPU"
@@ -60,9 +79,7 @@ def _cuda_obstacle(device: torch.device) -> str | None:
         importlib.import_module("disco_kernels.kernels.cuda.nvrtc")
         status, *_ = importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        reason = f"cuda.core or NVRTC could not be loaded ({error})"
-        warnings.warn(f"disco_kernels cannot use its CUDA kernels, so decoding is slower: {reason}", stacklevel=1)
-        return reason
+        return f"cuda.core or NVRTC could not be loaded ({error})"
     return f"NVRTC answered {status!r}" if status else None
 
 

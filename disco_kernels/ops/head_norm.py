@@ -8,23 +8,25 @@ from torch import Tensor
 from ..kernels.layer import Norm
 from ..kernels.qkv import Epilogue, Outputs
 from ..kernels.reference import qkv as reference
-from .backends import obstacle
-from .library import register
+from .choice import route
+from .layer import kernels
+from .library import is_observed, register
 
 
-def has_kernel(backend: str, x: Tensor) -> bool:
-    return backend != "torch" and (backend != "auto" or x.is_cuda)
+def route_of(backend: str, q: Tensor, *others: Tensor | None) -> str:
+    return route("head_norm", backend, q, width=q.shape[-1] * q.shape[-2], observed=is_observed(q, *others))
 
 
-def norm_and_rotate(q: Tensor, k: Tensor, norms: tuple[Norm, Norm], cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    q, k = _op(q, k, cos, sin, *norms[0], *norms[1])
+def norm_and_rotate(
+    q: Tensor, k: Tensor, norms: tuple[Norm, Norm], cos: Tensor, sin: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    q, k = _op(backend, q, k, cos, sin, *norms[0], *norms[1])
     return q, k
 
 
-def norm_and_rotate_in_place(out: Outputs, norms: tuple[Norm, Norm], epilogue: Epilogue) -> None:
-    from ..kernels.triton import head_norm
-
-    head_norm.norm_and_rotate(out.q, out.k, norms, epilogue, out)
+def norm_and_rotate_in_place(out: Outputs, norms: tuple[Norm, Norm], epilogue: Epilogue, backend: str) -> None:
+    """For a call whose route is a kernel."""
+    kernels(route_of(backend, out.q), "head_norm").norm_and_rotate(out.q, out.k, norms, epilogue, out)
 
 
 def _reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> tuple[Tensor, ...]:
@@ -36,25 +38,25 @@ def _reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> t
     )
 
 
-def _outputs(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _outputs(backend: str, q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape)
 
 
-def _run(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> tuple[Tensor, ...]:
-    if obstacle("triton", q.device, q.dtype) or not q.numel():
+def _run(backend: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> tuple[Tensor, ...]:
+    if (chosen := route_of(backend, q)) == "torch" or not q.numel():
         return _reference(q, k, cos, sin, *norms)
-    from ..kernels.triton import head_norm
-
-    q_out, k_out = _outputs(q, k)
+    q_out, k_out = _outputs(backend, q, k)
     both, epilogue = (Norm(*norms[:3]), Norm(*norms[3:])), Epilogue(q.shape[-1], cos, sin)
-    head_norm.norm_and_rotate(q.contiguous(), k.contiguous(), both, epilogue, Outputs(q_out, k_out, k_out))
+    out = Outputs(q_out, k_out, k_out)
+    kernels(chosen, "head_norm").norm_and_rotate(q.contiguous(), k.contiguous(), both, epilogue, out)
     return q_out, k_out
 
 
 _op = register(
-    "norm_and_rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor q_weight, float q_epsilon, float q_shift, "
-    "Tensor k_weight, float k_epsilon, float k_shift) -> (Tensor, Tensor)",
+    "norm_and_rotate(str backend, Tensor q, Tensor k, Tensor cos, Tensor sin, "
+    "Tensor q_weight, float q_epsilon, float q_shift, Tensor k_weight, float k_epsilon, float k_shift) "
+    "-> (Tensor, Tensor)",
     _run,
     _outputs,
-    _reference,
+    lambda backend, *arguments: _reference(*arguments),
 )

@@ -5,12 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("disco_kernels", "DEF")
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 def needs_gradients(*arguments: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
+
+
+def is_observed(x: Tensor, *others: Any) -> bool:
+    """Whether PyTorch must see each step of a call on ``x``: to compile, trace, transform or differentiate it."""
+    if torch.compiler.is_compiling() or needs_gradients(x, *others) or type(x) not in _ORDINARY:
+        return True
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return transformed or torch.jit.is_tracing() or (x.is_cpu and torch._C._len_torch_dispatch_stack() > 0)
 
 
 def register(

@@ -44,7 +44,7 @@ def qkv_steer(
             not steered.
         cos, sin: Each token's angles, ``[batch, tokens, head_dim // 2]``; the batch may be 1 or left out. Transformers'
             tables, which repeat that half, are taken as they are. Without them there is no rotation.
-        backend: "auto", "cuda", "triton", "cublas" (cuBLAS, then one Triton kernel) or "torch".
+        backend: "auto", "cuda", "triton", "cublas" (cuBLAS, then one Triton kernel), "numba" (on a CPU) or "torch".
 
     Returns:
         q, k and v, shaped like ``x`` with ``hidden`` replaced by ``[heads, head_dim]``, in the dtype of ``x``.

@@ -1,91 +1,78 @@
-"""The ways to run the QKV op, and the table that ``auto`` picks from. Arguments here are already valid."""
+"""The ways to run the QKV op. Arguments here are already valid."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.cards import card_of
 from ..kernels.qkv import Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.reference import qkv as reference
-from .backends import obstacle, require
-from .library import needs_gradients, register
+from .choice import route
+from .layer import kernels, linears
+from .library import is_observed, needs_gradients, register
 
-BACKENDS = ("auto", "cuda", "triton", "cublas", "torch")
-
-# The most tokens for which a backend is preferred, in order. docs/kernels.md says what each row rests on.
-_EVERY_SIZE = 2**63
-_HOPPER = (("cuda", 2), ("triton", _EVERY_SIZE))
-_HOPPER_PACKED = (("cuda", 2), ("triton", 128), ("cublas", 1024), ("triton", _EVERY_SIZE))
-_WITHOUT_TMA = (("cuda", 2), ("triton", 128), ("cublas", _EVERY_SIZE))
-_FLOAT32 = (("cuda", 4), ("cublas", _EVERY_SIZE))
-
-
-def choose(x: Tensor, weights: Triple, head_dim: int) -> str:
-    """The backend that ``auto`` stands for."""
-    if not x.is_cuda:
-        return "torch"
-    if any(weight.stride(1) != 1 for weight in weights):
-        table: tuple[tuple[str, int], ...] = (("cublas", _EVERY_SIZE),)  # the kernels would have to copy them
-    elif x.dtype == torch.float32:
-        table = _FLOAT32
-    elif card_of(x.device).has_tma and 256 % head_dim == 0 and x.shape[-1] % 8 == 0:
-        table = _HOPPER if _packed(weights) is None else _HOPPER_PACKED
-    else:
-        table = _WITHOUT_TMA
-    rows = x.shape[0] * x.shape[1]
-    return next((name for name, most in table if rows <= most and not obstacle(name, x.device, x.dtype)), "torch")
+BACKENDS = ("auto", "cuda", "triton", "cublas", "numba", "torch")
 
 
 def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, backend: str) -> Triple:
-    if backend == "torch" or (backend == "auto" and not x.is_cuda):
+    inputs = *weights, *biases, *epilogue.offsets, epilogue.cos, epilogue.sin
+    observed = is_observed(x, *inputs)
+    chosen = route("qkv", backend, x, observed=True) if observed else route_of(x, weights, epilogue.head_dim, backend)
+    if chosen == "torch":
         return reference.qkv_steer(x, weights, biases, epilogue)
-    if backend in ("auto", "cublas") and needs_gradients(x, *weights, *biases, *epilogue.offsets):
-        # With the products outside the op, the backward pass does not repeat them.
+    if not observed:
+        out = Outputs.empty(x, [weight.shape[0] for weight in weights], epilogue.head_dim)
+        _run(chosen, out, x, weights, biases, epilogue, backend)
+        return out[:3]
+    if chosen == "unfused" or (chosen == "op" and backend not in ("cuda", "triton") and needs_gradients(x, *inputs)):
         return steer_and_rotate(reference.project(x, weights, biases), epilogue, backend)
     return _fused_op(backend, x, *weights, *biases, *_flatten(epilogue))
 
 
-def steer_and_rotate(projected: Triple, epilogue: Epilogue, backend: str) -> Triple:
-    """The op's second half, for projections that were computed elsewhere."""
-    if backend == "torch" or (backend == "auto" and not projected[0].is_cuda):
-        return reference.steer_and_rotate(projected, epilogue)
-    return _epilogue_op(backend, *projected, *_flatten(epilogue))
+def route_of(x: Tensor, weights: Triple, head_dim: int, backend: str) -> str:
+    strided = weights[0].stride(1) != 1 or weights[1].stride(1) != 1 or weights[2].stride(1) != 1
+    batch, tokens, width = x.shape
+    packed = x.is_cuda and _packed(weights) is not None
+    return route("qkv", backend, x, rows=batch * tokens, width=width, head_dim=head_dim, strided=strided, packed=packed)
 
 
 def qkv_steer_into(
     out: Outputs, x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, backend: str
 ) -> None:
-    if backend == "auto":
-        backend = choose(x, weights, epilogue.head_dim)
-    require(backend, x.device, x.dtype)
+    _run(route_of(x, weights, epilogue.head_dim, backend), out, x, weights, biases, epilogue, backend)
+
+
+def _run(
+    chosen: str, out: Outputs, x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, backend: str
+) -> None:
     if out.q.numel() == 0:
         return
-    if backend == "cuda":
-        from ..kernels.cuda import qkv as cuda
-
-        cuda.qkv_steer(x, weights, biases, epilogue, out)
-    elif backend == "triton":
-        from ..kernels.triton import qkv as triton
-
-        triton.qkv_steer(x, weights, biases, epilogue, out)
-    elif backend == "torch":
+    if chosen == "torch":
         _store(out, reference.qkv_steer(x, weights, biases, epilogue))
+    elif chosen == "unfused":
+        steer_and_rotate_into(out, _project(x, weights, biases, backend), epilogue, backend)
     else:
-        steer_and_rotate_into(out, _project(x, weights, biases), epilogue, backend)
+        kernels(chosen, "qkv").qkv_steer(x, weights, biases, epilogue, out)
+
+
+def steer_and_rotate(projected: Triple, epilogue: Epilogue, backend: str) -> Triple:
+    """The op's second half, for projections that were computed elsewhere."""
+    if _epilogue_route(projected, epilogue, backend) == "torch":
+        return reference.steer_and_rotate(projected, epilogue)
+    return _epilogue_op(backend, *projected, *_flatten(epilogue))
 
 
 def steer_and_rotate_into(out: Outputs, projected: Triple, epilogue: Epilogue, backend: str) -> None:
-    device, dtype = out.q.device, out.q.dtype
-    if backend == "auto":
-        backend = "triton" if out.q.is_cuda and not obstacle("triton", device, dtype) else "torch"
-    require(backend, device, dtype)
-    if backend == "torch":
+    chosen = _epilogue_route(projected, epilogue, backend)
+    if chosen == "torch":
         _store(out, reference.steer_and_rotate(projected, epilogue))
     elif out.q.numel():
-        from ..kernels.triton import qkv as triton
+        kernels(chosen, "qkv").steer_and_rotate(projected, epilogue, out)
 
-        triton.steer_and_rotate(projected, epilogue, out)
+
+def _epilogue_route(projected: Triple, epilogue: Epilogue, backend: str) -> str:
+    observed = is_observed(*projected, *epilogue.offsets, epilogue.cos, epilogue.sin)
+    return route("epilogue", backend, projected[0], width=projected[0].shape[-1], observed=observed)
 
 
 def _store(out: Outputs, results: Triple) -> None:
@@ -94,11 +81,12 @@ def _store(out: Outputs, results: Triple) -> None:
         destination.flatten(0, 1)[slice(None) if out.kv_rows is None else out.kv_rows] = result.flatten(0, 1)
 
 
-def _project(x: Tensor, weights: Triple, biases: OptionalTriple) -> Triple:
-    packed = _packed(weights)
-    if packed is None or any(bias is not None for bias in biases):
-        return reference.project(x, weights, biases)
-    q, k, v = torch.nn.functional.linear(x, packed).split([weight.shape[0] for weight in weights], dim=-1)
+def _project(x: Tensor, weights: Triple, biases: OptionalTriple, backend: str) -> Triple:
+    packed = _packed(weights) if x.is_cuda and all(bias is None for bias in biases) else None
+    if packed is None:
+        q, k, v = linears(x, weights, biases, backend)
+    else:
+        q, k, v = torch.nn.functional.linear(x, packed).split([weight.shape[0] for weight in weights], dim=-1)
     return q, k, v
 
 

@@ -1,5 +1,6 @@
 """What a distribution over a vocabulary is like, and a loss on it, without holding its logits."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,16 +8,19 @@ from torch import Tensor
 
 from ..kernels.reference import vocabulary as reference
 from ..kernels.vocabulary import Head, Summary
-from .backends import BackendUnavailable, obstacle, require
+from .choice import route
+from .layer import kernels, linear
 
-BACKENDS = ("auto", "triton", "torch")
+BACKENDS = ("auto", "triton", "numba", "torch")
 
 
-def _uses_triton(backend: str, x: Tensor) -> bool:
-    if backend != "auto":
-        require(backend, x.device, x.dtype)
-        return backend == "triton"
-    return x.is_cuda and not obstacle("triton", x.device, x.dtype)
+def _product(backend: str) -> reference.Product:
+    return functools.partial(linear, backend=backend)
+
+
+def logits(x: Tensor, head: Head, backend: str = "auto") -> Tensor:
+    """``[rows, vocabulary]``, in float32 or wider. It has gradients."""
+    return reference.logits(x, head, product=_product(backend))
 
 
 @torch.no_grad()
@@ -24,21 +28,16 @@ def summarise(
     x: Tensor, head: Head, top_k: int = 0, target: Tensor | None = None, backend: str = "auto", entropy: bool = True
 ) -> Summary:
     """For ``x [rows, hidden]``. Row ``r`` is compared with the float32 probabilities ``target[r % len(target)]``."""
-    # cuBLAS is far ahead in float32, where the kernel cannot use the matrix units.
-    if _uses_triton(backend, x) and (backend == "triton" or x.dtype != torch.float32):
-        from ..kernels.triton import vocabulary as triton
-
-        if top_k <= triton.MOST_TOP:
-            return triton.summarise(x, head, top_k, target)
-        if backend == "triton":
-            raise BackendUnavailable(f"the 'triton' backend keeps at most {triton.MOST_TOP} top tokens, not {top_k}")
-    return reference.summarise(x, head, top_k, target, entropy)
+    if (chosen := route("summary", backend, x, top_k=top_k)) == "torch":
+        return reference.summarise(x, head, top_k, target, entropy, _product(backend))
+    summary: Summary = kernels(chosen, "vocabulary").summarise(x, head, top_k, target)
+    return summary
 
 
 @torch.no_grad()
 def distribution(x: Tensor, head: Head) -> tuple[Tensor, Tensor]:
     """The probabilities ``[rows, vocabulary]``, for use as a target, and each row's entropy."""
-    z = reference.logits(x, head)
+    z = logits(x, head)
     entropies = []
     for rows in z.split(max(1, 2**22 // z.shape[1])):  # in place and in pieces, so that there is no second copy
         log_probabilities = rows.log_softmax(-1)
@@ -50,7 +49,7 @@ def distribution(x: Tensor, head: Head) -> tuple[Tensor, Tensor]:
 def log_probabilities(x: Tensor, head: Head, rows: Tensor, tokens: Tensor, backend: str = "auto") -> Tensor:
     """Of each of ``tokens``, after the state in its entry of ``rows``."""
     if backend != "triton" and x.is_cpu and len(x) * len(head.weight) <= 2**22:  # too few to repay the tiles
-        return reference.logits(x, head).log_softmax(-1)[rows, tokens]
+        return logits(x, head, backend).log_softmax(-1)[rows, tokens]
     products = [
         (x[some].float() * head.weight[their]).sum(1)
         for some, their in zip(rows.split(2048), tokens.split(2048), strict=True)
@@ -70,9 +69,9 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, head: Head, target: Tensor, backend: str) -> Tensor:
-        run = reference.cross_entropy_and_gradient
-        if _uses_triton(backend, x):
-            from ..kernels.triton.vocabulary import cross_entropy_and_gradient as run
+        run = functools.partial(reference.cross_entropy_and_gradient, product=_product(backend))
+        if (chosen := route("loss", backend, x)) != "torch":
+            run = kernels(chosen, "vocabulary").cross_entropy_and_gradient
         size = rows_at_once(head, 2**27)
         pieces = [run(a, head.weight, head.softcap, b) for a, b in zip(x.split(size), target.split(size), strict=True)]
         losses, gradient = map(torch.cat, zip(*pieces, strict=True))

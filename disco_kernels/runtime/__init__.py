@@ -1,6 +1,7 @@
 """Runs a model fast: generation on CUDA graphs, and scoring with shared prefixes."""
 
+from .explanation import explain
 from .generation import generate
 from .scoring import answer_log_probabilities, last_token_activations
 
-__all__ = ["answer_log_probabilities", "generate", "last_token_activations"]
+__all__ = ["answer_log_probabilities", "explain", "generate", "last_token_activations"]

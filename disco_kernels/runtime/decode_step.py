@@ -1,6 +1,7 @@
-"""One decode step for some rows: a CUDA graph for each bucket of batch sizes, or a plain call."""
+"""One decode step for some rows: a CUDA graph for each bucket of batch sizes, a CPU's recording, or a plain call."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,8 +12,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention import Layout
-from ..models.packed import ADDRESSES, KeysAndValues, PackedBatch, PackedDecoder, addresses_of
+from ..kernels.cpu import native
+from ..models.obstacles import machine_obstacles, warn_once
+from ..models.packed import ADDRESSES, Inputs, KeysAndValues, PackedBatch, PackedDecoder, addresses_of
 from ..steering.spaces import ADDED_SPACES
+from . import graphs
 from .memory import upload
 
 PAGE = 64  # the smallest that a prefill tile can load in one piece
@@ -26,7 +30,9 @@ _KEPT: weakref.WeakKeyDictionary[Any, "DecodeStep"] = weakref.WeakKeyDictionary(
 @contextlib.contextmanager
 def decode_step_for(decoder: PackedDecoder) -> Iterator["DecodeStep"]:
     """The model's step from an earlier call, unless something that its graphs froze has changed."""
-    key = decoder.graph_key() if uses_graphs(decoder.device) else None
+    obstacle, on_gpu = graphs.graph_obstacle(decoder), graphs.uses_graphs(decoder.device)
+    warn_once(decoder.decoder, [*machine_obstacles(decoder.state.backend, decoder.device, decoder.dtype), obstacle])
+    key = graphs.graph_key(decoder) if on_gpu and obstacle is None else None
     # A capture must have the GPU's random generator to itself, so calls that may capture take turns.
     with contextlib.nullcontext() if key is None else _GRAPHED_RUN:
         step = _KEPT.pop(decoder.decoder, None)  # taken out, so that a call from a streamer makes its own
@@ -36,17 +42,36 @@ def decode_step_for(decoder: PackedDecoder) -> Iterator["DecodeStep"]:
             or step.key != key
             or step.context != decoder.model.config.max_position_embeddings
         ):
-            step = DecodeStep(decoder, key)
+            step = DecodeStep(decoder, key, not on_gpu and obstacle is None)
         try:
             yield step
         finally:
-            step.cache, step.tables = [], {}
+            step.cache, step.tables, step.on_cpu = [], {}, None
             if key is not None:
                 _KEPT[decoder.decoder] = step
 
 
-def uses_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
+class _CpuGraph:
+    """The layers of one step, recorded while it ran. Later steps of as many rows copy their inputs into its own."""
+
+    def __init__(
+        self, decoder: PackedDecoder, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor]
+    ) -> None:
+        inputs, self._graph, self.rows = decoder.embed(batch), native.Graph(), len(batch.tokens)
+        self._inputs = self._tensors(inputs, batch)
+        with self._graph.capture():
+            self.hidden = decoder.run_layers(inputs, batch, cache, tables)
+
+    def replay(self, decoder: PackedDecoder, batch: PackedBatch) -> None:
+        for kept, new in zip(self._inputs, self._tensors(decoder.embed(batch), batch), strict=True):
+            kept.copy_(new)
+        self._graph.replay()
+
+    @staticmethod
+    def _tensors(inputs: Inputs, batch: PackedBatch) -> list[Any]:
+        """Those that change with each step. The block table is a view of the lanes' own."""
+        angles = itertools.chain(*inputs.angles.values())
+        return [inputs.stream, *angles, batch.slots, batch.kv_rows, batch.layout.key_count]
 
 
 class DecodeStep:
@@ -56,8 +81,9 @@ class DecodeStep:
     """
 
     @torch.inference_mode(False)
-    def __init__(self, decoder: PackedDecoder, key: tuple[Any, ...] | None) -> None:
-        self.key = key
+    def __init__(self, decoder: PackedDecoder, key: tuple[Any, ...] | None, records_on_cpu: bool) -> None:
+        self.key, self._records_on_cpu = key, records_on_cpu
+        self.on_cpu: _CpuGraph | None = None
         self.context = decoder.model.config.max_position_embeddings
         self.cache: KeysAndValues = []
         self.tables: Mapping[str, Tensor] = {}
@@ -73,7 +99,7 @@ class DecodeStep:
             self._shape_of_cache = decoder.new_cache(1, PAGE)[:1] * decoder.geometry.layers
 
     def bind(self, cache: KeysAndValues, tables: Mapping[str, Tensor]) -> None:
-        self.cache, self.tables = cache, tables
+        self.cache, self.tables, self.on_cpu = cache, tables, None
         if self.key is not None:
             self._addresses.copy_(upload(addresses_of(tables, cache), self._device))
 
@@ -91,7 +117,7 @@ class DecodeStep:
     def __call__(self, decoder: PackedDecoder, rows: int) -> Tensor:
         """The first ``rows`` lanes' final hidden states."""
         if self.key is None:
-            return decoder(self._batch(rows), self.cache, self.tables)
+            return self._without_cuda_graph(decoder, rows)
         bucket = next(size for size in BUCKETS if size >= rows)
         added = tuple(space for space in ADDED_SPACES if space in self.tables)  # each costs a launch a layer
         if (bucket, added) not in self._replays:
@@ -103,6 +129,15 @@ class DecodeStep:
             self._replays[bucket, added] = self._capture(run)
         self._replays[bucket, added]()
         return self._hidden[:rows]
+
+    def _without_cuda_graph(self, decoder: PackedDecoder, rows: int) -> Tensor:
+        if self.on_cpu is not None and self.on_cpu.rows == rows:
+            self.on_cpu.replay(decoder, self._batch(rows))
+        elif self._records_on_cpu and graphs.runs_on_cpu_kernels(decoder, rows):
+            self.on_cpu = _CpuGraph(decoder, self._batch(rows), self.cache, self.tables)
+        else:
+            return decoder(self._batch(rows), self.cache, self.tables)
+        return self.on_cpu.hidden
 
     def _batch(self, rows: int) -> PackedBatch:
         positions, pages = self.positions[:rows], self._pages[:rows]

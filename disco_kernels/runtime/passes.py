@@ -1,7 +1,6 @@
 """Runs a model over many sequences and hands back what it computed at the tokens that are wanted."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,17 +10,16 @@ from torch import Tensor, nn
 
 from ..models.block import RowPlan, offsets_of
 from ..models.decoder_hooks import READINGS
-from ..models.families import find_decoder
+from ..models.families import find_decoder, home_of
+from ..models.obstacles import machine_obstacles, warn_once
 from ..models.packable import feels_padding, packing_obstacle
 from ..models.packed import PackedDecoder
-from ..models.patching import borrowed, check_reachable, home_of, in_eval_mode
+from ..models.patching import borrowed, check_reachable, in_eval_mode
 from ..models.steer import entered
 from ..models.taps import Readings
 from ..steering.table import Offsets
 from .memory import tokens_at_once
 from .prefix_tree import PrefixTree
-
-_LOG = logging.getLogger(__name__)
 
 
 class Piece(NamedTuple):
@@ -48,8 +46,9 @@ def run(
     with borrowed(model) as state:
         check_reachable(model, spaces)
         with in_eval_mode(model):
-            if reason := packing_obstacle(model):
-                _LOG.info("prefixes are not shared because of the model: %s", reason)
+            reason = packing_obstacle(model)
+        decoder, _ = find_decoder(model)
+        warn_once(decoder, [*machine_obstacles(state.backend, *home_of(decoder)), reason])
         with contextlib.closing((_padded if reason else _packed)(model, sequences, firsts, rows, spaces)) as pieces:
             while True:
                 if offsets_of(state.block) is not offsets:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..models.block import offsets_of
-from ..models.families import find_decoder, is_causal
-from ..models.patching import home_of
+from ..models.families import find_decoder, home_of, is_causal
 from ..models.steer import block_of
 from ..steering.spaces import check_space
 from ..steering.table import Offsets

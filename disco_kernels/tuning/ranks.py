@@ -14,9 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..models.families import find_decoder
+from ..models.families import find_decoder, home_of
 from ..models.insides import streams
-from ..models.patching import home_of
 from ..models.sharding import works_in_lockstep
 from ..models.steer import unsteered
 from .examples import digest, model_digest

@@ -12,7 +12,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import disco_kernels as dk
 from disco_kernels.models.packed import PackedDecoder
-from disco_kernels.runtime import decode_step, scheduler
+from disco_kernels.runtime import decode_step, graphs, scheduler
 from tests.support import BACKENDS, DEVICE, FAMILIES, TRITON, hooked, padded, random_steering, tiny_model, tokens
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -56,7 +56,7 @@ def captures(monkeypatch):
         seen.append(1)
         return capture(self, run) if DEVICE.type == "cuda" else run
 
-    monkeypatch.setattr(decode_step, "uses_graphs", lambda device: True)
+    monkeypatch.setattr(graphs, "uses_graphs", lambda device: True)
     monkeypatch.setattr(decode_step.DecodeStep, "_capture", counting)
     return seen
 

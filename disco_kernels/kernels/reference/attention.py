@@ -1,6 +1,6 @@
 """The definition of steered attention: it brings any layout to a padded batch, and applies the offsets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -128,15 +128,42 @@ def of_sequences(tensor: Tensor | None, sequences: Tensor) -> Tensor | None:
 
 
 def _attend_padded(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
-    if call.is_steered:
-        counts = call.layout.key_count
-        own_key = torch.arange(-q.shape[1], 0, device=q.device)[None] + (
-            k.shape[1] if counts is None else counts[:, None]
-        )
-        q = steer_queries(q, call, own_key)
-        out = dense_attention.attend(q, k, v, call.scoring, call.layout)
-        return steer_outputs(out, call, own_key, k.shape[1] if counts is None else counts[:, None])
+    return _steered_padded(_attend_dense, q, k, v, call) if call.is_steered else _attend_dense(q, k, v, call)
+
+
+def _attend_dense(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
     return dense_attention.attend(q, k, v, call.scoring, call.layout)
+
+
+def _steered_padded(
+    attend_unsteered: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, call: Attention
+) -> Tensor:
+    keys = k.shape[1] if call.layout.key_count is None else call.layout.key_count[:, None]
+    own_key = torch.arange(-q.shape[1], 0, device=q.device)[None] + keys
+    return steer_outputs(attend_unsteered(steer_queries(q, call, own_key), k, v, call), call, own_key, keys)
+
+
+def steered(attend_unsteered: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
+    """Applies the offsets around an implementation that knows none."""
+    if not call.is_steered or not q.numel():
+        return attend_unsteered(q, k, v, call)
+    if not call.layout.is_ragged:
+        return _steered_padded(attend_unsteered, q, k, v, call)
+    query_ends, query_counts, key_counts = spans(q, k, call.layout)
+    # Each query becomes a batch row of its own, which serves padded and packed queries alike.
+    row = torch.arange(q.shape[0] * q.shape[1], device=q.device)
+    sequence = torch.searchsorted(query_ends, row, right=True).clamp(max=len(query_counts) - 1)
+    keys = key_counts[sequence, None]
+    own_key = keys + (row - query_ends[sequence])[:, None]
+    by_query = Attention(
+        call.scoring,
+        call.layout._replace(first_key=of_sequences(call.layout.first_key, sequence)),
+        HeadOffsets._make(of_sequences(tensor, sequence) for tensor in call.offsets),
+        call.rotary._replace(position=of_sequences(call.rotary.position, sequence)),
+    )
+    steered = steer_queries(q.reshape(-1, 1, *q.shape[2:]), by_query, own_key)
+    out = attend_unsteered(steered.view(q.shape), k, v, call)
+    return steer_outputs(out.reshape(steered.shape), by_query, own_key, keys).view(q.shape)
 
 
 def steer_queries(q: Tensor, call: Attention, own_key: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """The definition of the QKV op."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..qkv import Epilogue, OptionalTriple, Triple
-from .linear import linear
 
 
 def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue) -> Triple:
@@ -13,7 +13,7 @@ def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epil
 
 
 def project(x: Tensor, weights: Triple, biases: OptionalTriple) -> Triple:
-    return linear(x, weights[0], biases[0]), linear(x, weights[1], biases[1]), linear(x, weights[2], biases[2])
+    return F.linear(x, weights[0], biases[0]), F.linear(x, weights[1], biases[1]), F.linear(x, weights[2], biases[2])
 
 
 def steer_and_rotate(projected: Triple, epilogue: Epilogue, in_place: bool = False) -> Triple:
@@ -40,16 +40,9 @@ def steer_and_rotate(projected: Triple, epilogue: Epilogue, in_place: bool = Fal
 def look_up(table: Tensor, slots: Tensor | None) -> Tensor:
     """The table's entry for each slot, and zeros for a slot outside it."""
     if slots is None:
-        return table if table.ndim == 4 else table[0]  # `looked_up` has been here
+        return table[0]
     inside = slots.clamp(0, table.shape[0] - 1)
     return torch.where((inside == slots)[..., None, None], table[inside], 0.0)
-
-
-def looked_up(tables: Tensor, slots: Tensor | None) -> tuple[Tensor, ...]:
-    """``[layers, slots, heads, width]`` as each layer's offsets by batch row and token. Only this module takes them."""
-    if slots is None:
-        return tables[:, None, :1].unbind()
-    return look_up(tables.transpose(0, 1).flatten(2), slots).unflatten(-1, tables.shape[2:]).unbind(2)
 
 
 def add_offset(x: Tensor, table: Tensor, slots: Tensor | None) -> Tensor:

@@ -1,25 +1,27 @@
 """The definition of the vocabulary ops, and their path on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..vocabulary import Head, Parts, Summary
-from .linear import linear
+
+Product = Callable[[Tensor, Tensor], Tensor]  # as F.linear
 
 _ROWS = 1024
 _BLOCK = 64
 GAIN = 1024.0  # on 16-bit gradients of logits: float16 would flush a rare token's to zero
 
 
-def logits(x: Tensor, head: Head, tokens: slice = slice(None)) -> Tensor:
+def logits(x: Tensor, head: Head, tokens: slice = slice(None), product: Product = F.linear) -> Tensor:
     """``[rows, tokens]``, in float32 or wider. It has gradients."""
     weight = head.weight[tokens]
     if x.is_cuda and x.dtype.itemsize == 2 and not x.requires_grad:
         products = torch.mm(x, weight.T, out_dtype=torch.float32)
     else:
-        products = _widened(linear(x, weight))
+        products = _widened(product(x, weight))
     return finish(products, head, tokens)
 
 
@@ -43,17 +45,24 @@ def _stretches(x: Tensor, head: Head) -> Iterator[slice]:
     return (slice(first, first + width) for first in range(0, len(head.weight), width))
 
 
-def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool = True) -> Summary:
+def summarise(
+    x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool = True, product: Product = F.linear
+) -> Summary:
     """``x`` is ``[rows, hidden]``. Row ``r`` is compared with the probabilities ``target[r % len(target)]``."""
     period = 1 if target is None else len(target)
-    pieces = [_summarise(rows, head, top_k, target, with_entropy) for rows in x.split(max(1, _ROWS // period) * period)]
+    pieces = [
+        _summarise(rows, head, top_k, target, with_entropy, product)
+        for rows in x.split(max(1, _ROWS // period) * period)
+    ]
     return Summary(*map(torch.cat, zip(*pieces, strict=True)))
 
 
-def _summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool) -> Summary:
+def _summarise(
+    x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool, product: Product
+) -> Summary:
     parts, best, best_tokens = [], _widened(x[:, :0]), x.new_empty(len(x), 0, dtype=torch.int64)
     for tokens in _stretches(x, head):
-        z = logits(x, head, tokens)
+        z = logits(x, head, tokens, product)
         top_logits, top_tokens = _top(z, top_k)
         peak = top_logits[:, :1] if top_k else z.amax(1, keepdim=True)
         overlap = moment = torch.zeros_like(peak)
@@ -84,9 +93,11 @@ def _top(z: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
-def cross_entropy_and_gradient(x: Tensor, weight: Tensor, softcap: float, target: Tensor) -> tuple[Tensor, Tensor]:
+def cross_entropy_and_gradient(
+    x: Tensor, weight: Tensor, softcap: float, target: Tensor, product: Product = F.linear
+) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy against the same row of ``target``, and its gradient with respect to ``x``."""
-    z = logits(x, Head(weight, softcap))
+    z = logits(x, Head(weight, softcap), product=product)
     slope = None if not softcap else (z / softcap).square_().neg_().add_(1)
     z = torch.log_softmax(z, -1, out=z)
     loss = -torch.cat([(a * b).sum(1) for a, b in zip(z.split(16), target.split(16), strict=True)])

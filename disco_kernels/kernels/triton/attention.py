@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..attention import MAX_SPLITS, Attention, Layout, Rotary
+from ..attention import MAX_SPLITS, Attention, Layout, Rotary, count_stride, unit_stride
 from ..cards import Card, card_of, is_aligned
 from ..qkv import broadcast_strides
 from .append_kernel import append_kernel
@@ -82,7 +82,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
     cap = "none" if not scoring.softcap else "capped"
     if 0 < scoring.softcap <= _BOUNDED_CAP and q.dtype != torch.float16:  # float16 weights would overflow
         cap = "bounded"
-    key_mask = None if layout.key_mask is None else _rows(layout.key_mask).view(torch.uint8)
+    key_mask = None if layout.key_mask is None else unit_stride(layout.key_mask).view(torch.uint8)
     value_offset = _offset_arguments(offsets.v, offsets.v_mask)
     shape = {"HEADS": heads, "GROUP": group, "DIM": head_dim}
     launch(
@@ -90,11 +90,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
         q, k, v, q.stride(), k.stride(), v.stride(), k_tiles, v_tiles, layout.addresses, target, log_totals,
         q.shape[1], layout.capacity(k), row_tiles, splits, scoring.scale, scoring.softcap,
         *(_UNLIMITED if side < 0 else min(side, _UNLIMITED) for side in (scoring.left, scoring.right)),
-        *_count_arguments(layout), layout.first_key, *broadcast_strides(layout.first_key),
+        layout.key_count, count_stride(layout), layout.first_key, *broadcast_strides(layout.first_key),
         key_mask, broadcast_strides(key_mask)[0],
-        *map(_rows, (layout.first_gap, layout.query_starts, layout.key_starts)),
+        *map(unit_stride, (layout.first_gap, layout.query_starts, layout.key_starts)),
         *_cache_arguments(k, layout), *_offset_arguments(offsets.q, offsets.q_mask), *value_offset,
-        *_rotary_arguments(rotary), _rows(rotary.position),
+        *_rotary_arguments(rotary), unit_stride(rotary.position),
         **shape, **_rotary_constants(rotary), PACK=pack, WIDTH=width, PAGE=page, CAP=cap,
         ROWS=tile.rows, KEYS=tile.keys,
         EDGES_ONLY=decoding or (key_mask is not None and layout.first_gap is None), RAGGED=layout.is_ragged,
@@ -125,7 +125,7 @@ def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, la
         launch(
             append_kernel, grid, q.device, q, k, v, q.stride(), k.stride(), v.stride(),
             q_out, k_cache, v_cache, k_cache.stride(), v_cache.stride(), queries, k.shape[1], layout.capacity(k_cache),
-            *_count_arguments(layout), *_cache_arguments(k_cache, layout), *_rotary_arguments(rotary),
+            layout.key_count, count_stride(layout), *_cache_arguments(k_cache, layout), *_rotary_arguments(rotary),
             HEADS=heads, KV_HEADS=k.shape[2], DIM=head_dim, WIDTH=triton.next_power_of_2(head_dim),
             PAGE=0 if layout.block_table is None else k_cache.shape[1], FIXED_POSITION=rotary.position is not None,
             ROWS=8, **_rotary_constants(rotary),
@@ -133,18 +133,9 @@ def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, la
     return q_out
 
 
-def _rows(tensor: Any) -> Any:
-    return tensor if tensor is None or tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def _count_arguments(layout: Layout) -> tuple[Any, ...]:
-    counts = layout.key_count
-    return counts, 0 if counts is None or len(counts) == 1 else counts.stride(0)
-
-
 def _cache_arguments(k: Tensor, layout: Layout) -> tuple[Any, ...]:
-    table = _rows(layout.block_table)
-    return table, broadcast_strides(table)[0], _rows(layout.cache_rows), k.shape[0]
+    table = unit_stride(layout.block_table)
+    return table, broadcast_strides(table)[0], unit_stride(layout.cache_rows), k.shape[0]
 
 
 def _offset_arguments(offset: Tensor | None, mask: Tensor | None) -> tuple[Any, ...]:

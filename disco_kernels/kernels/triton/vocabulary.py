@@ -10,11 +10,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..cards import Card, card_of, is_aligned
 from ..reference.vocabulary import GAIN, back_project
-from ..vocabulary import Head, Parts, Summary
+from ..vocabulary import MAX_TOP_K, Head, Parts, Summary
 from .common import Tile, as_rows, launch
 from .vocabulary_kernels import gradient_kernel, summary_kernel
 
-MOST_TOP = 32  # each row's list lives in registers
 _GROUP = 8  # tiles of rows that run together: 7 MB of Gemma 2 9B's states
 _STRETCHES = 32  # longer ones admit fewer candidates to the lists, and shorter ones leave less of a last wave idle
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
@@ -49,7 +48,7 @@ def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Ti
         rows, 1 if target is None else len(target), span, stretches, top_k,
         1 / (head.softcap or 1.0), float(head.power) * (head.softcap or 1.0),
         VOCABULARY=vocabulary, HIDDEN=hidden, DTYPE=_DTYPES[x.dtype], CAPPED=bool(head.softcap),
-        TOP=0 if not top_k else 8 if top_k <= 8 else MOST_TOP, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+        TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         GROUP=_GROUP, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return Parts._make((*sums.unbind(2), top_logits, top_tokens)).merged(top_k)

@@ -1,0 +1,76 @@
+"""Which way to multiply is fastest on this processor. That differs too much between them to be written down."""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..files import cache_folder, cached_bytes
+from ..kernels.attention import Attention, Scoring
+from ..kernels.cpu import attention, linear, native, onednn
+from ..kernels.reference import attention as reference
+from ..timing import Race
+from .backends import obstacle
+
+_ROWS = (1, 4, 16, 64, 256)
+_WEIGHT = (2048, 1024)  # larger than a core's own cache, and quick enough to run between two interruptions
+_ROUNDS = 9
+_NOISE = 1.05  # a later contender must win by more than this
+
+
+class Calibration(NamedTuple):
+    linear: tuple[tuple[int, str], ...] = ((1, "torch"),)  # row counts that were timed, each with its winner
+    long_attention: str = "torch"
+
+    def for_rows(self, rows: int) -> str:
+        """The winner at the nearest row count, on a logarithmic scale."""
+        return next((name for timed, name in self.linear if rows <= 2 * timed), self.linear[-1][1])
+
+
+@functools.cache
+def calibration(dtype: torch.dtype) -> Calibration:
+    """Measured once for each machine and number of threads, so that every run rounds in the same way."""
+    kernels = not obstacle("numba", torch.device("cpu"), dtype)
+    setting = f"{native.fingerprint()}-{torch.__version__}-{dtype}-{torch.get_num_threads()}-{kernels}"
+    rows, long_attention = json.loads(
+        cached_bytes(f"timed-{setting}", lambda: json.dumps(_measure(dtype, kernels)).encode())
+    )
+    return Calibration(tuple(map(tuple, rows)), long_attention)
+
+
+def forget() -> None:
+    """Makes the next process, and this one if it has chosen nothing yet, measure again."""
+    for path in cache_folder().glob(f"timed-{native.fingerprint()}-*[!k]"):
+        path.unlink(missing_ok=True)
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def _measure(dtype: torch.dtype, kernels: bool) -> Calibration:
+    filled = functools.partial(torch.full, fill_value=0.1, dtype=dtype, device="cpu")  # draws no random numbers
+    weight, winners = filled(_WEIGHT), []
+    for rows in _ROWS:
+        x = filled((rows, _WEIGHT[1]))
+        contenders: dict[str, Callable[[], object]] = {}
+        if kernels:  # replayed, as when decoding
+            with (graph := native.Graph()).capture():
+                linear.linear(x, [weight], [None])
+            contenders["numba"] = graph.replay
+        contenders["torch"] = functools.partial(F.linear, x, weight)
+        if onednn.is_available(dtype):
+            contenders["onednn"] = functools.partial(onednn.linear, x, [weight], [None])
+        winners.append((rows, _fastest(contenders)))
+    if not kernels:
+        return Calibration(tuple(winners))
+    q, k, call = filled((1, 512, 4, 64)), filled((1, 512, 2, 64)), Attention(Scoring(0.125, right=0))
+    attends = {"numba": attention.attend, "torch": reference.attend}
+    return Calibration(tuple(winners), _fastest({n: functools.partial(f, q, k, k, call) for n, f in attends.items()}))
+
+
+def _fastest(contenders: Mapping[str, Callable[[], object]]) -> str:
+    """By each one's best time, which other work on the machine disturbs least."""
+    times = Race(contenders, torch.device("cpu")).best(_ROUNDS)
+    return next(name for name, seconds in times.items() if seconds <= _NOISE * min(times.values()))

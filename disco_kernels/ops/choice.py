@@ -1,0 +1,158 @@
+"""Which backend runs an op. This is the only place that says what "auto" means; docs/kernels.md gives the reasons."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.cards import card_of
+from ..kernels.cpu import sizes
+from ..kernels.vocabulary import MAX_TOP_K
+from .backends import BackendUnavailable, obstacle, require
+from .calibration import Calibration, calibration
+
+MAX_HEAD_DIM = sizes.MAX_HEAD_DIM  # in every attention kernel
+
+# "qkv" is the projection with its epilogue, and "gated" the MLP's first half, each as one kernel.
+_DIFFERENTIABLE = ("qkv", "epilogue", "head_norm", "attention", "append", "summary", "loss")
+_ELEMENT_WISE = ("epilogue", "head_norm", "norm", "gate", "offset")
+OPS = (*_DIFFERENTIABLE, "paged_attention", "linear", "gated", "norm", "gate", "offset")
+
+_ON_TRITON = dict.fromkeys((*_ELEMENT_WISE, "paged_attention"), "triton") | {"linear": "torch", "gated": "torch"}
+# What a backend that is asked for by name runs. Its other ops are left to "auto".
+_NAMED: dict[str, dict[str, str]] = {
+    "auto": {},
+    "torch": dict.fromkeys(OPS, "torch"),
+    "triton": _ON_TRITON | dict.fromkeys(_DIFFERENTIABLE, "triton"),
+    "cublas": _ON_TRITON | {"qkv": "unfused"},
+    "cuda": {"qkv": "cuda"},
+    "flash-attn": {"attention": "flash-attn"},
+    "numba": dict.fromkeys((*_ELEMENT_WISE, "linear", "attention", "paged_attention"), "numba") | {"qkv": "unfused"},
+}
+
+
+class Target(NamedTuple):
+    """A device and dtype, as far as the choice depends on them."""
+
+    kind: str  # "cuda", "cpu", or anything else, which has no kernels
+    dtype: torch.dtype
+    available: frozenset[str]  # the backends that can run there, besides "torch"
+    has_tma: bool = False
+    timed: Calibration = Calibration()
+
+
+class Shape(NamedTuple):
+    """A call, as far as the choice depends on it."""
+
+    rows: int = 1  # tokens; in attention, one sequence's queries
+    width: int = 0  # of a row of the input
+    head_dim: int = 0
+    key_bits: int = 0  # the bit length of one sequence's number of keys
+    top_k: int = 0
+    observed: bool = False  # PyTorch must see every step, as for gradients
+    strided: bool = False  # a weight's rows are not contiguous
+    packed: bool = False  # the weights of q, k and v are slices of one matrix
+    ragged: bool = False  # see `Layout.is_ragged`
+    plain_causal: bool = False  # no offsets, padding, window or softcap
+    fits_cudnn: bool = False
+
+
+def choose(op: str, target: Target, shape: Shape, backend: str = "auto") -> str:
+    """A pure function. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
+    if shape.observed and op not in _DIFFERENTIABLE:
+        return "torch"
+    if named := _NAMED[backend].get(op):
+        if reason := _limit(named, op, shape):
+            raise BackendUnavailable(f"the {backend!r} backend {reason}")
+        return named
+    preferred = {"cuda": _on_gpu, "cpu": _on_cpu}[target.kind](op, target, shape) if target.available else ()
+    usable = (name for name in preferred if name in ("torch", "cudnn", "unfused") or name in target.available)
+    return next((name for name in usable if not _limit(name, op, shape)), "torch")
+
+
+def _on_gpu(op: str, target: Target, shape: Shape) -> tuple[str, ...]:
+    float32 = target.dtype == torch.float32  # cuBLAS multiplies it faster than our Triton kernels do
+    if op == "qkv":
+        if shape.observed or shape.strided:  # the backward pass would repeat the products; a kernel, copy the weights
+            return ("unfused",)
+        if target.has_tma and 256 % shape.head_dim == 0 and shape.width % 8 == 0:
+            tiled = not (shape.packed and 128 < shape.rows <= 1024)
+        else:
+            tiled = shape.rows <= 128
+        return ("cuda",) * (shape.rows <= (4 if float32 else 2)) + ("triton",) * (tiled and not float32) + ("unfused",)
+    if op in ("linear", "gated"):  # for one token the CUDA kernel is faster than cuBLAS
+        return ("cuda",) * (shape.rows == 1 and not shape.strided)
+    if op == "attention":
+        if shape.observed:  # the backward pass needs the definition's forward pass anyway
+            return ()
+        if float32:
+            return ("triton",) * (shape.ragged or shape.rows == 1)
+        if shape.plain_causal and shape.rows > 1 and not target.has_tma:
+            return ()  # SDPA is FlashAttention 2, which was written for these cards
+        # cuDNN builds a plan for every new length, which a short prompt cannot repay.
+        return ("cudnn",) * (shape.plain_causal and shape.rows >= 256 and shape.fits_cudnn) + ("triton",)
+    return ("triton",) * (op != "summary" or not float32)
+
+
+def _on_cpu(op: str, target: Target, shape: Shape) -> tuple[str, ...]:
+    if shape.observed:
+        return ()
+    if op == "qkv":
+        return ("unfused",)
+    if op == "linear":
+        return (target.timed.for_rows(shape.rows),) * (not shape.strided)
+    if op in ("attention", "paged_attention"):  # a processor with a matrix unit can be ahead on long prompts
+        return (target.timed.long_attention if shape.rows >= 256 else "numba",)
+    return ("numba",) * (op in _ELEMENT_WISE)
+
+
+def _limit(name: str, op: str, shape: Shape) -> str | None:
+    """Why a backend cannot take a call of this shape."""
+    if name == "torch":
+        return None
+    if op in ("attention", "paged_attention", "append") and shape.head_dim > MAX_HEAD_DIM:
+        return f"takes heads up to {MAX_HEAD_DIM} wide, not {shape.head_dim}"
+    if shape.top_k > MAX_TOP_K:
+        return f"keeps at most {MAX_TOP_K} top tokens, not {shape.top_k}"
+    if name == "numba" and (shape.width > sizes.MAX_WIDTH or 2**shape.key_bits > sizes.MAX_KEYS):
+        return f"takes rows up to {sizes.MAX_WIDTH:,} wide, and fewer than {sizes.MAX_KEYS:,} keys a sequence"
+    if name == "numba" and shape.strided:
+        return "needs weights whose rows are contiguous"
+    return None
+
+
+def kernel_backends(kind: str) -> tuple[str, ...]:
+    """Those that "auto" would like to have on a kind of device."""
+    return {"cuda": ("triton", "cuda"), "cpu": ("numba",)}.get(kind, ())
+
+
+@functools.cache
+def target_of(kind: str, device: torch.device, dtype: torch.dtype) -> Target:
+    """On a CPU, a machine's first call compiles the kernels and times them."""
+    available = frozenset(name for name in kernel_backends(kind) if not obstacle(name, device, dtype))
+    if kind == "cpu" and dtype in (torch.bfloat16, torch.float32):
+        return Target(kind, dtype, available | {"onednn"}, timed=calibration(dtype))
+    return Target(kind, dtype, available, kind == "cuda" and card_of(device).has_tma)
+
+
+def route(op: str, backend: str, x: Tensor, **shape: Any) -> str:
+    """``choose`` for a call on ``x``. Each shape is decided when it is first seen, and looked up after that."""
+    if torch.compiler.is_compiling():
+        return _while_compiling(op, backend, x)
+    return remembered(op, backend, "cuda" if x.is_cuda else x.device.type, x.device, x.dtype, **shape)
+
+
+@functools.lru_cache(maxsize=8192)
+def remembered(op: str, backend: str, kind: str, device: torch.device, dtype: torch.dtype, **fields: Any) -> str:
+    require(backend, device, dtype)
+    shape = Shape(**fields)
+    # Where the machine has no say, its kernels need not be compiled.
+    asks = op not in _NAMED[backend] and not (shape.observed and kind == "cpu")
+    return choose(op, target_of(kind, device, dtype) if asks else Target(kind, dtype, frozenset()), shape, backend)
+
+
+def _while_compiling(op: str, backend: str, x: Tensor) -> str:
+    """Sizes are not known yet. The compiler gets the definition to fuse, or "op", which chooses when it runs."""
+    fusable = op not in _DIFFERENTIABLE or backend == "torch" or (backend == "auto" and not x.is_cuda)
+    return "torch" if fusable else "op"
