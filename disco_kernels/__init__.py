@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 # Loaded on first use: Transformers takes seconds to import, and the ops and `--help` do not need it.
 _EXPORTS = {
     "steering": ["SPACES", "Geometry", "Steering"],
-    "models": ["Live", "export", "patch", "steer", "unpatch"],
-    "runtime": ["answer_log_probabilities", "generate", "last_token_activations"],
+    "models": ["Live", "export", "patch", "unpatch"],
+    "runtime": ["answer_log_probabilities", "generate", "last_token_activations", "steer"],
     "data": ["Pair", "Pairs", "load_pairs", "load_texts"],
     "lenses": [
         "Lens", "LogitLens", "NormedLens", "TunedLens", "attention_shift", "diagnose", "unembedding_norms",

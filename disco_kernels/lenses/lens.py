@@ -12,10 +12,11 @@ from ..models import insides
 from ..models.block import Start
 from ..models.families import find_decoder, geometry_of
 from ..models.patching import home_of
-from ..models.steer import steer, unsteered
+from ..models.steer import unsteered
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..ops.backends import check_name, require
+from ..runtime import steer
 from ..runtime.memory import free_bytes
 from ..steering import Steering
 from ..steering.table import Strength
@@ -110,7 +111,7 @@ class Lens:
     ) -> Comparison:
         """Reads the same tokens unsteered and steered. ``start`` and the strengths are as for ``steer``."""
         unembedding = Unembedding(self.model)
-        with steer(self.model, steering, start=start, **strengths):
+        with steer(self.model, steering, start=start, accelerate=False, **strengths):
             steered = Run(self, unembedding, input_ids, attention_mask, top_k)
             with unsteered(self.model):
                 plain = Run(self, unembedding, input_ids, attention_mask, top_k)

@@ -2,6 +2,6 @@
 
 from .exports import export
 from .patching import patch, unpatch
-from .steer import Live, steer
+from .steer import Live
 
-__all__ = ["Live", "export", "patch", "steer", "unpatch"]
+__all__ = ["Live", "export", "patch", "unpatch"]

@@ -1,20 +1,17 @@
-"""``steer``: a block inside which everything that calls the model is steered."""
+"""Puts a ``steer`` block in place on a patched model, and changes it while it is open."""
 
 import asyncio
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
-from transformers import GenerationMixin
+from torch import nn
 
-from ..steering import Steering
-from ..steering.table import Offsets, Strength, stored_strengths
-from .block import Block, Start
-from .families import find_decoder, geometry_of, outer_modules
-from .patching import LOCK, borrowed, check_reachable, home_of
+from ..steering.table import Offsets, Strength
+from .block import Block
+from .families import find_decoder
+from .patching import LOCK, borrowed, check_reachable
 from .state import Entry, PatchState
 
 
@@ -36,34 +33,11 @@ class Live:
 
 
 @contextlib.contextmanager
-def steer(
-    model: nn.Module, steering: Steering | Sequence[Steering | None], *, start: Start = 0, **strengths: Strength
-) -> Iterator[Live]:
-    """Steers the model inside a ``with`` block, and patches it for that long if need be.
-
-    Args:
-        model: A model of a supported family.
-        steering: One for all batch rows, or one for each, where None leaves a row unsteered.
-        start: The first token to steer, counted from 0 in each row without its padding; or one number for each row.
-        **strengths: By space, such as ``q=3.0, v=0.5``: a number, or one for each row. A space that is not named is
-            not steered. With none named, the strengths stored in the steering apply.
-    """
-    rows: list[Any] = list(steering) if isinstance(steering, (list, tuple)) else [steering]
-    if steering is None or not rows or not all(each is None or isinstance(each, Steering) for each in rows):
-        raise TypeError(f"expected a Steering, or a list with a Steering or None for each row, not {steering!r}")
-    decoder, _ = find_decoder(model)
-    geometry = geometry_of(decoder)
-    for each in dict.fromkeys(rows):
-        if each is not None:
-            each.validate(geometry)
-    block = Block(Offsets(rows, strengths or stored_strengths(rows), geometry), start, *home_of(decoder))
+def live_handle(model: nn.Module, block: Block) -> Iterator[Live]:
+    """One that lets go of the model at the end, although the caller's ``as live`` still names it."""
     live = Live(model, block)
     try:
-        with borrowed(model) as state, entered(state, block), _watching_generate(model, state):
-            check_reachable(model, block.table.offsets.spaces)
-            yield live
-            with LOCK:  # a streamer's thread must not finish its text unsteered
-                LOCK.wait_for(lambda: set(block.generating) <= {threading.get_ident()})
+        yield live
     finally:
         live._block = live._model = None
 
@@ -114,38 +88,6 @@ def _activate_last(state: PatchState) -> None:
         previous.origin.close()
     if state.block is not None:
         state.block.origin.open = True
-
-
-@contextlib.contextmanager
-def _watching_generate(model: nn.Module, state: PatchState) -> Iterator[None]:
-    with LOCK:
-        generators: list[Any] = [module for module in outer_modules(model) if isinstance(module, GenerationMixin)]
-        for module in generators:
-            if getattr(module.generate, "func", None) is not _generate:
-                wrapper = functools.partial(_generate, module, module.__dict__.get("generate"), state)
-                wrapper.__dict__.update(__name__="generate", __wrapped__=type(module).generate)
-                module.generate = wrapper
-    try:
-        yield
-    finally:
-        with LOCK:
-            for module in generators if len(state.entries) == 1 else []:
-                if getattr(module.generate, "func", None) is _generate:
-                    previous = module.__dict__.pop("generate").args[1]
-                    module.__dict__.update({} if previous is None else {"generate": previous})
-
-
-def _generate(module: Any, previous: Callable[..., Any] | None, state: PatchState, /, *args: Any, **kwargs: Any) -> Any:
-    """Checks the number of prompts while it is still known: beams and return sequences then repeat each row."""
-    generate = previous or functools.partial(type(module).generate, module)
-    if (block := state.block) is None:
-        return generate(*args, **kwargs)
-    candidates = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
-    prompts = next((candidate for candidate in candidates if isinstance(candidate, Tensor)), None)
-    if prompts is not None:
-        block.check_batch(len(prompts), repeats=False)
-    with generating(block):
-        return generate(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
-"""Runs a model fast: generation on CUDA graphs, and scoring with shared prefixes."""
+"""Runs a model fast: ``steer`` blocks, generation on CUDA graphs, and scoring with shared prefixes."""
 
 from .generation import generate
 from .scoring import answer_log_probabilities, last_token_activations
+from .steer import steer
 
-__all__ = ["answer_log_probabilities", "generate", "last_token_activations"]
+__all__ = ["answer_log_probabilities", "generate", "last_token_activations", "steer"]

@@ -1,126 +1,133 @@
-"""Reads ``model.generate``'s arguments by letting Transformers prepare them, and says what cannot be accelerated."""
+"""Reads what Transformers has prepared for its decoding loop, and says what cannot be accelerated."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers as hf
 from torch import Tensor
-from transformers.generation import GenerationMode
 
-# They look at one step's scores only, so rows may be at different steps.
-_STATELESS = (
-    hf.TemperatureLogitsWarper, hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper, hf.TypicalLogitsWarper,
-    hf.EpsilonLogitsWarper, hf.EtaLogitsWarper, hf.SuppressTokensLogitsProcessor, hf.InfNanRemoveLogitsProcessor,
-    hf.LogitNormalization,
-)  # fmt: skip
-_PROMPT_ARGUMENTS = {
-    "inputs",
-    "input_ids",
-    "attention_mask",
-    "generation_config",
-    "logits_processor",
-    "stopping_criteria",
-}
-
-# From some rows, the tokens of all rows, how many each of those rows has made, and their scores.
-Processor = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+from ..models.families import cache_in
+from .processors import RowProcessor, by_row
 
 
 class NotAccelerated(Exception):
-    """The reason why a call goes to ``model.generate``."""
+    """The reason why a call goes to Transformers' loop."""
+
+
+@dataclass(frozen=True)
+class Options:
+    drop_in: bool = False  # the caller asked for `model.generate`, so nothing may differ from what that does
+    cache_bytes: int | None = None
+    progress: bool | None = None
 
 
 @dataclass(frozen=True)
 class Request:
+    options: Options
+    config: Any  # the generation config, with the call's arguments merged in
     input_ids: Tensor  # [rows, width], padded on the left and already repeated for return sequences
     lengths: list[int]
-    repeats: int
     max_new_tokens: int
-    sample: bool
-    eos: Tensor | None
-    pad: int
-    processors: list[Processor]
+    eos: list[int]
+    logits_processor: Any
+    stopping_criteria: Any
+    row_processors: list[RowProcessor] | None  # the same processors, if each can take rows at different steps
+    streamer: Any
+    cache: Any  # an empty one of Transformers', if the caller is to get it back filled
+    lockstep: bool  # whether each step is shown to the caller's code or kept for it
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether rows that waited for room would change the draws, or what the caller's code sees."""
+        return self.lockstep or (self.options.drop_in and (self.config.do_sample or self.streamer is not None))
+
+    @property
+    def keeps_scores(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_scores)
+
+    @property
+    def keeps_logits(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_logits)
 
 
-def read_request(model: Any, arguments: dict[str, Any]) -> Request:
-    options = vars(model.generation_config)
-    for name, value in arguments.items():
-        if value is not None and name not in _PROMPT_ARGUMENTS and name not in options:
-            raise NotAccelerated(f"it has the argument {name}")
-    if arguments.get("cache_implementation") == "paged":
-        raise NotAccelerated("it asks for a paged cache")
-    request: Request = model.generate(**arguments | {"custom_generate": _as_request})
-    return request
-
-
-def _as_request(
-    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **inputs: Any
+def read_request(
+    model: Any,
+    options: Options,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **inputs: Any,
 ) -> Request:
-    """Transformers calls this in place of its decoding loop."""
-    config, width = generation_config, input_ids.shape[1]
-    if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
-        raise NotAccelerated(f"it asks for {mode.value}")
-    if config.return_dict_in_generate:
-        raise NotAccelerated("it asks for more than the tokens")
+    """From ``input_ids`` on, these are the arguments of Transformers' ``_sample``."""
+    config = generation_config
+    cache = cache_in(inputs) if config.return_dict_in_generate else None
+    _check_settings(config, cache, synced_gpus)
+    lengths = _prompt_lengths(model, input_ids, inputs.get("attention_mask"))
+    max_new_tokens = _max_length(model, config, stopping_criteria, input_ids.shape[1]) - input_ids.shape[1]
+
+    row_processors = by_row(logits_processor, input_ids, model)
+    ends = [criterion for criterion in stopping_criteria if type(criterion) is not hf.MaxLengthCriteria]
+    eos = [criterion.eos_token_id for criterion in ends if type(criterion) is hf.EosTokenCriteria]
+    callbacks = row_processors is None or len(eos) < len(ends)
+    if eos and config._pad_token_tensor is None:
+        raise NotAccelerated("it has no token to pad finished rows with")
+    if options.drop_in and not config.use_cache and (callbacks or streamer is not None):
+        raise NotAccelerated("with no cache, a strength that is set on the way would apply to earlier tokens too")
+    # Transformers processes scores and draws from them on the prompts' device, with that device's generator.
+    elsewhere = input_ids.device != model.device and bool(logits_processor or config.do_sample)
+    return Request(
+        options=options,
+        config=config,
+        input_ids=input_ids,
+        lengths=lengths,
+        max_new_tokens=max_new_tokens,
+        eos=[token for tokens in eos for token in tokens.flatten().tolist()],
+        logits_processor=logits_processor,
+        stopping_criteria=stopping_criteria,
+        row_processors=row_processors,
+        streamer=streamer,
+        cache=cache,
+        lockstep=callbacks or bool(config.return_dict_in_generate) or (options.drop_in and elsewhere),
+    )
+
+
+def _check_settings(config: Any, cache: Any, synced_gpus: bool) -> None:
+    if config.return_dict_in_generate and (config.output_attentions or config.output_hidden_states):
+        raise NotAccelerated("it asks for attentions or hidden states")
     if config.cache_implementation not in (None, "dynamic", "static", "hybrid", "sliding_window"):
         raise NotAccelerated(f"it asks for the {config.cache_implementation} cache")
-    if config.max_length > model.config.max_position_embeddings:
-        raise NotAccelerated("it may run past the model's context")
-    if input_ids.numel() == 0:
-        raise NotAccelerated("it has no tokens")
-    mask = inputs.get("attention_mask")
-    real = torch.ones(input_ids.shape, dtype=torch.bool) if mask is None else mask.cpu().bool()
+    if cache is not None and type(cache) is not hf.DynamicCache:
+        raise NotAccelerated(f"it is to return a {type(cache).__name__}")
+    if config.is_assistant:
+        raise NotAccelerated("it drafts for another model")
+    if synced_gpus:
+        raise NotAccelerated("it keeps in step with other ranks")
+
+
+def _prompt_lengths(model: Any, input_ids: Tensor, mask: Tensor | None) -> list[int]:
+    if input_ids.numel() == 0 or input_ids.ndim != 2:
+        raise NotAccelerated("it has no rows of tokens")
+    mask = torch.ones(input_ids.shape, device="cpu") if mask is None else mask.cpu()
+    real = mask == 1
+    if (mask != real).any():
+        raise NotAccelerated("its attention mask has values other than 0 and 1")
     if real.shape != input_ids.shape or not real[:, -1].all() or (real[:, :-1] & ~real[:, 1:]).any():
         raise NotAccelerated("its padding is not all on the left")
     vocabulary = model.get_input_embeddings().weight.shape[0]
     if not 0 <= input_ids.min() <= input_ids.max() < vocabulary:
         raise ValueError(f"the prompts hold token ids outside the model's vocabulary of {vocabulary:,}")
+    return real.sum(1).tolist()
 
-    max_length, eos = config.max_length, []
-    for criterion in stopping_criteria:
-        if type(criterion) is hf.MaxLengthCriteria:
-            max_length = criterion.max_length
-        elif type(criterion) is hf.EosTokenCriteria and config._pad_token_tensor is not None:
-            eos.append(criterion.eos_token_id.flatten().to(model.device))
-        else:
-            raise NotAccelerated(f"it stops by {type(criterion).__name__}")
+
+def _max_length(model: Any, config: Any, stopping_criteria: Any, width: int) -> int:
+    limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is hf.MaxLengthCriteria]
+    max_length: int = min(limits, default=0)
+    if max_length > model.config.max_position_embeddings:
+        raise NotAccelerated("it may run past the model's context")
     if not width < max_length <= config.max_length:
         raise NotAccelerated("its length limits disagree")
-    return Request(
-        input_ids,
-        real.sum(1).tolist(),
-        config.num_return_sequences or 1,
-        max_length - width,
-        bool(config.do_sample),
-        torch.cat(eos) if eos else None,
-        int(config._pad_token_tensor) if eos else 0,
-        [_adapt(processor, input_ids, model) for processor in logits_processor],
-    )
-
-
-def _adapt(processor: Any, input_ids: Tensor, model: Any) -> Processor:
-    kind, width = type(processor), input_ids.shape[1]
-    if kind in _STATELESS:
-        return lambda rows, tokens, made, scores: processor(None, scores)
-    if kind is hf.RepetitionPenaltyLogitsProcessor:
-        skipped = processor.prompt_ignore_length  # newer releases skip each row's padding
-        if not isinstance(skipped, Tensor):
-            skipped = torch.full((len(input_ids),), skipped or 0)
-        if skipped.shape == input_ids.shape[:1] and 0 <= skipped.min() <= skipped.max() < width:
-            skipped, penalise = skipped.to(model.device), kind(processor.penalty)
-            return lambda rows, tokens, made, scores: penalise(_from(tokens[rows], skipped[rows]), scores)
-    if kind is hf.MinLengthLogitsProcessor:
-        least = processor.min_length - width
-    elif kind is hf.MinNewTokensLengthLogitsProcessor:
-        least = processor.min_new_tokens + processor.prompt_length_to_skip - width
-    else:
-        raise NotAccelerated(f"it uses {kind.__name__}")
-    is_eos = torch.isin(torch.arange(model.config.vocab_size), processor.eos_token_id.cpu()).to(model.device)
-    return lambda rows, tokens, made, scores: scores.masked_fill(is_eos & (made < least)[:, None], -torch.inf)
-
-
-def _from(tokens: Tensor, first: Tensor) -> Tensor:
-    """Tokens before ``first`` become repeats of that one, which a repetition penalty counts once."""
-    return tokens.gather(1, torch.maximum(torch.arange(tokens.shape[1], device=tokens.device), first[:, None]))
+    return max_length

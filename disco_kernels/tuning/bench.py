@@ -11,8 +11,8 @@ from torch import Tensor
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
 from ..models.patching import in_eval_mode
-from ..models.steer import steer, unsteered
-from ..runtime import answer_log_probabilities, generate
+from ..models.steer import unsteered
+from ..runtime import answer_log_probabilities, generate, steer
 from ..steering import Steering
 from .examples import digest, encode
 

@@ -60,7 +60,7 @@ def test_compiled_generation_on_a_static_cache(family):
     for strength in (1.0, [-1.0, 2.0], 0.5):
         with hooked(truth_model, steering, v=strength):
             truth = truth_model.generate(**inputs, max_new_tokens=6)
-        with dk.steer(model, steering, v=strength):
+        with dk.steer(model, steering, v=strength, accelerate=False):
             result = model.generate(**inputs, max_new_tokens=6, cache_implementation="static", compile_config=config)
         assert torch.equal(result, truth)
         counts.append(counter.frame_count)
@@ -95,7 +95,7 @@ def test_a_captured_forward_pass_follows_live_set(backend):
 def test_static_caches_outlive_the_cuda_graphs_of_generate():
     model, ids = dk.patch(tiny_model()), tokens(1, 4)
     steering, caches = random_steering(model), [StaticCache(model.config, max_cache_len=32) for _ in range(2)]
-    with dk.steer(model, steering, v=1.0):
+    with dk.steer(model, steering, v=1.0, accelerate=False):
         truth = model.generate(ids, max_new_tokens=12)
         begun = [model.generate(ids, max_new_tokens=6, past_key_values=cache) for cache in caches]
     with dk.steer(model, steering, v=1.0):

@@ -55,11 +55,13 @@ def check_logits(model, truth_model=None, strengths=EVERY_SPACE):
 
 def check_generation(model, truth_model):
     inputs, steering = padded([9, 6]), random_steering(truth_model)
-    with hooked(truth_model, steering, q=[1.0, -2.0], v=0.7):  # twice, since dynamic RoPE remembers the first call
-        truths = [truth_model.generate(**inputs, **GREEDY) for _ in range(2)]
-    with dk.steer(model, steering, q=[1.0, -2.0], v=0.7):
+    with hooked(truth_model, steering, q=[1.0, -2.0], v=0.7):  # thrice, since dynamic RoPE remembers earlier calls
+        truths = [truth_model.generate(**inputs, **GREEDY) for _ in range(3)]
+    with dk.steer(model, steering, q=[1.0, -2.0], v=0.7, accelerate=False):
         assert torch.equal(dk.generate(model, **inputs, **GREEDY), truths[0])
         assert torch.equal(model.generate(**inputs, **GREEDY), truths[1])
+    with dk.steer(model, steering, q=[1.0, -2.0], v=0.7):
+        assert torch.equal(model.generate(**inputs, **GREEDY), truths[2])
 
 
 @every_family

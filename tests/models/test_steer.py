@@ -73,7 +73,7 @@ def test_generation_past_the_window(family, backend, cache, lengths):
     steering = random_steering(model)
     with hooked(model, steering, q=[1.0, -1.0], v=0.5):
         truth = generated(model, **inputs)
-    with dk.steer(dk.patch(model, backend), steering, q=[1.0, -1.0], v=0.5):
+    with dk.steer(dk.patch(model, backend), steering, q=[1.0, -1.0], v=0.5, accelerate=False):
         assert_same(generated(model, **inputs, cache_implementation=cache, disable_compile=True), truth)
 
 
@@ -89,13 +89,14 @@ def test_generation_past_the_window(family, backend, cache, lengths):
     ],
     ids=str,
 )
-def test_strengths_follow_their_prompt(family, options):
+@pytest.mark.parametrize("accelerate", [False, True])
+def test_strengths_follow_their_prompt(family, options, accelerate):
     model, inputs = tiny_model(family), padded([7, 3])
     steering = random_steering(model)
     with hooked(model, steering, v=[1.0, -2.0]):
         torch.manual_seed(3)
         truth = generated(model, **inputs, **options)
-    with dk.steer(model, steering, v=[1.0, -2.0]):
+    with dk.steer(model, steering, v=[1.0, -2.0], accelerate=accelerate):
         torch.manual_seed(3)
         assert_same(generated(model, **inputs, **options), truth)
 
@@ -151,7 +152,7 @@ def test_strengths_3_0_minus_1_3_then_an_exception(family, backend):
 def test_start_at_the_last_prompt_token(family, cache):
     model, ids = dk.patch(tiny_model(family)), tokens(1, 6)
     steering, unsteered = random_steering(model), model(ids).logits
-    with dk.steer(model, steering, q=1.0, v=1.0, start=5):
+    with dk.steer(model, steering, q=1.0, v=1.0, start=5, accelerate=False):
         logits = model(ids).logits
         sequence, steps = generated(model, input_ids=ids, cache_implementation=cache, disable_compile=True)
     assert torch.equal(logits[:, :5], unsteered[:, :5]) and not torch.allclose(logits[:, 5], unsteered[:, 5])
@@ -438,7 +439,8 @@ def test_concurrent_tasks_are_refused_and_blocks_may_close_out_of_order():
     assert torch.equal(model(ids).logits, unsteered) and "generate" not in vars(model)
 
 
-def test_a_block_waits_for_a_generation_that_began_in_it():
+@pytest.mark.parametrize("accelerate", [False, True])
+def test_a_block_waits_for_a_generation_that_began_in_it(accelerate):
     model, ids, begun, results = tiny_model(), tokens(1, 4), threading.Event(), []
 
     def dawdle(input_ids, scores):
@@ -446,7 +448,7 @@ def test_a_block_waits_for_a_generation_that_began_in_it():
         time.sleep(0.01)
         return scores
 
-    with dk.steer(model, random_steering(model), v=2.0):
+    with dk.steer(model, random_steering(model), v=2.0, accelerate=accelerate):
         truth = model.generate(ids, max_new_tokens=8)
         thread = threading.Thread(
             target=lambda: results.append(model.generate(ids, max_new_tokens=8, logits_processor=[dawdle]))

@@ -12,7 +12,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import disco_kernels as dk
 from disco_kernels.models.packed import PackedDecoder
-from disco_kernels.runtime import decode_step, scheduler
+from disco_kernels.runtime import admission, decode_step, scheduler, stopping
 from tests.support import BACKENDS, DEVICE, FAMILIES, TRITON, hooked, padded, random_steering, tiny_model, tokens
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -70,6 +70,7 @@ def test_greedy_past_the_window_with_rows_that_end_at_different_steps(compare, f
 
 
 @every_family
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
 @given(
     lengths=st.lists(st.sampled_from([1, 3, 20, 63, 64, 70]), min_size=1, max_size=7),
     new=st.sampled_from([1, 2, 9, 20]),
@@ -77,10 +78,10 @@ def test_greedy_past_the_window_with_rows_that_end_at_different_steps(compare, f
     period=st.sampled_from([1, 4]),
     chunk=st.sampled_from([16, 1024]),
     eos=st.sampled_from([None, EOS]),
-    options=st.sampled_from([{}, {"repetition_penalty": 1.5}, {"min_new_tokens": 1}]),
+    options=st.sampled_from([{}, {"repetition_penalty": 1.5}, {"min_new_tokens": 1}, {"min_new_tokens": 6}]),
 )
 def test_more_rows_than_fit(compare, monkeypatch, family, lengths, new, pages, period, chunk, eos, options):
-    monkeypatch.setattr(scheduler, "steps_between_checks", lambda device: period)
+    monkeypatch.setattr(stopping, "steps_between_checks", lambda device: period)
     monkeypatch.setattr(scheduler, "tokens_at_once", lambda device: chunk)
     strengths, limit = {"v": [i / 2 - 1 for i in range(len(lengths))]}, {"max_cache_bytes": (pages + 1) * PAGE_BYTES}
     compare(tiny_model(family), padded(lengths), strengths, ours=limit, max_new_tokens=new, eos_token_id=eos, **options)
@@ -88,9 +89,9 @@ def test_more_rows_than_fit(compare, monkeypatch, family, lengths, new, pages, p
 
 def test_a_finished_rows_place_is_refilled_at_once(monkeypatch):
     sizes, extend = [], scheduler.Transcript.extend
-    monkeypatch.setattr(scheduler, "steps_between_checks", lambda device: 1)
+    monkeypatch.setattr(stopping, "steps_between_checks", lambda device: 1)
     monkeypatch.setattr(
-        scheduler.Transcript, "extend", lambda self, rows, *a: sizes.append(len(rows)) or extend(self, rows, *a)
+        scheduler.Transcript, "extend", lambda self, scores: sizes.append(len(scores)) or extend(self, scores)
     )
     dk.generate(tiny_model(), tokens(9, 4), max_new_tokens=30, eos_token_id=EOS, max_cache_bytes=4.0 * PAGE_BYTES)
     assert sizes[0] == 3 and sizes == sorted(sizes, reverse=True)
@@ -108,6 +109,8 @@ def test_a_finished_rows_place_is_refilled_at_once(monkeypatch):
         {"suppress_tokens": list(range(20, 60)), "renormalize_logits": True},
         {"eos_token_id": 3, "pad_token_id": 50},
         {"use_cache": False},
+        {"no_repeat_ngram_size": 2, "max_time": 100.0},
+        {"return_dict_in_generate": True},
         {"cache_implementation": "static", "disable_compile": True},
     ],
     ids=str,
@@ -128,13 +131,9 @@ def test_the_models_own_generation_config_and_a_positional_one(compare):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "beam_search"),
-        ({"no_repeat_ngram_size": 2}, "NoRepeatNGram"),
-        ({"logits_processor": [lambda ids, scores: -scores]}, "function"),
-        ({"max_time": 100.0}, "MaxTimeCriteria"),
-        ({"return_dict_in_generate": True}, "more than the tokens"),
+        ({"return_dict_in_generate": True, "output_hidden_states": True}, "hidden states"),
         ({"attention_mask": padded([7, 3], "right")["attention_mask"]}, "padding"),
         ({"position_ids": torch.arange(5, 12, device=DEVICE).repeat(2, 1)}, "position_ids"),
-        ({"prefix_allowed_tokens_fn": lambda row, ids: [4, 5]}, "prefix_allowed_tokens_fn"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -193,7 +192,7 @@ def test_the_users_own_modules_are_what_runs(compare, change):
 def test_concepts_and_starts_by_row():
     model, inputs = tiny_model("gemma2"), padded([7, 3, 5])
     rows = [random_steering(model, 1), None, random_steering(model, 2, "kv")]
-    with dk.steer(model, rows, q=1.0, k=0.5, v=[1.0, 1.0, -2.0], start=[2, 0, 7]):
+    with dk.steer(model, rows, q=1.0, k=0.5, v=[1.0, 1.0, -2.0], start=[2, 0, 7], accelerate=False):
         assert torch.equal(dk.generate(model, **inputs, max_new_tokens=8), model.generate(**inputs, max_new_tokens=8))
 
 
@@ -294,7 +293,7 @@ def test_a_cache_that_cannot_be_allocated_shrinks(compare, monkeypatch):
 
 def test_the_cache_follows_the_free_memory(compare, monkeypatch):
     sizes, new_cache = [], PackedDecoder.new_cache
-    monkeypatch.setattr(scheduler, "free_bytes", lambda device: 20 * PAGE_BYTES)
+    monkeypatch.setattr(admission, "free_bytes", lambda device: 20 * PAGE_BYTES)
     monkeypatch.setattr(PackedDecoder, "new_cache", lambda self, *size: sizes.append(size[0]) or new_cache(self, *size))
     compare(tiny_model(), padded([2] * 40), max_new_tokens=3)
     assert 2 < max(sizes) < 20
@@ -333,14 +332,14 @@ def test_a_graph_finds_the_offsets_of_every_space(captures, backend):
     model, inputs = tiny_model("gemma2", num_hidden_layers=1), padded([3, 2])
     for seed in range(2):
         steering, strengths = random_steering(model, seed, dk.SPACES), {space: [0.5, -0.3] for space in dk.SPACES}
-        with dk.steer(dk.unpatch(model), steering, start=[0, 3], **strengths):
+        with dk.steer(dk.unpatch(model), steering, start=[0, 3], accelerate=False, **strengths):
             truth = model.generate(**inputs, max_new_tokens=4)
             assert torch.equal(dk.generate(dk.patch(model, backend), **inputs, max_new_tokens=4), truth)
     assert len(captures) == 1
 
 
 def test_one_seed_carries_through_several_calls_although_steps_run_ahead(monkeypatch):
-    monkeypatch.setattr(scheduler, "steps_between_checks", lambda device: 4)
+    monkeypatch.setattr(stopping, "steps_between_checks", lambda device: 4)
     model, options, texts = (
         tiny_model(),
         {"do_sample": True, "max_new_tokens": 30, "eos_token_id": list(range(2, 20))},

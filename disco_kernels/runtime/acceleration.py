@@ -1,0 +1,83 @@
+"""Gives a call of ``generate`` to our loop, or passes it on to Transformers' with nothing done twice."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..models.packable import packing_obstacle, unwrapped
+from ..models.packed import PackedDecoder
+from ..progress import progress_bar
+from .decode_step import decode_step_for
+from .interception import SAMPLE, generate_with, overrides, replaced_method, unknown_argument
+from .request import NotAccelerated, Options, read_request
+from .scheduler import Scheduler
+
+_LOG = logging.getLogger(__name__)
+
+
+class Call(NamedTuple):
+    # The modules whose `generate` it has yet to go through, each with any `generate` of the instance's own.
+    route: Mapping[nn.Module, Callable[..., Any] | None]
+    plain: Callable[..., Any]  # what runs it without us
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def accelerated(model: nn.Module, call: Call, options: Options) -> Any:
+    """``model`` is patched, and has any adapter or ``torch.compile`` wrapper around it."""
+    if reason := _obstacle(model, call, options):
+        _note_passing_on(reason, options)
+        return call.plain(*call.args, **call.kwargs)
+    return generate_with(unwrapped(model), functools.partial(_decode, model, options), call.args, call.kwargs)
+
+
+@torch.no_grad()
+def _obstacle(model: nn.Module, call: Call, options: Options) -> str | None:
+    """What is known before Transformers has prepared the call."""
+    if reason := packing_obstacle(model):
+        return f"of the model: {reason}"
+    core = unwrapped(model)
+    if core not in call.route:
+        return "it is for a model other than the steered one"
+    if any(overrides(module, "generate", own) for module, own in call.route.items()):
+        return "the model's generate has been replaced"
+    if name := replaced_method(core):
+        return f"the model's {name} has been replaced"
+    if model in call.route and model.generation_config is not core.generation_config:
+        return "the adapter has a generation config of its own"
+    if options.drop_in and any(module.training for module in core.modules()):
+        return "the model is in training mode"
+    if name := unknown_argument(core, call.args, call.kwargs):
+        return f"it has the argument {name}"
+    return None
+
+
+def _decode(model: nn.Module, options: Options, loop: str, input_ids: Tensor, /, **prepared: Any) -> Any:
+    """A streamer has had the prompt and warnings are out, so what we cannot run goes straight to ``loop``."""
+    core = unwrapped(model)
+    with contextlib.ExitStack() as stack:
+        try:
+            if loop != SAMPLE:
+                raise NotAccelerated(f"it asks for {loop.lstrip('_')}")
+            request, decoder = read_request(core, options, input_ids, **prepared), PackedDecoder(model)
+            scheduler = Scheduler(decoder, stack.enter_context(decode_step_for(decoder)), request)
+        except NotAccelerated as reason:
+            _note_passing_on(str(reason), options)
+        else:
+            if options.drop_in or (options.progress is None and request.streamer is not None):
+                return scheduler.run(None)
+            total = len(request.lengths) * request.max_new_tokens
+            with progress_bar("Generating", "token", options.progress, total=total) as bar:
+                return scheduler.run(bar.update)
+    return getattr(type(core), loop)(core, input_ids, **prepared)
+
+
+def _note_passing_on(reason: str, options: Options) -> None:
+    _LOG.info("this call goes to Transformers' loop because %s", reason)
+    if options.cache_bytes is not None:
+        raise ValueError(f"max_cache_bytes cannot be kept: this call needs model.generate because {reason}") from None

@@ -1,0 +1,86 @@
+"""Lets Transformers' ``generate`` prepare a call, once and as it always does, and takes over at the decoding loop.
+
+Its ``custom_generate`` argument is made for this, but hides the tokenizer that stop strings need, and changes which
+calls are refused. So ``generate`` is given a stand-in for the model instead.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from transformers import GenerationMixin
+from transformers.generation.utils import GENERATION_MODES_MAPPING
+
+SAMPLE = "_sample"  # the loop of greedy and sampled decoding
+
+_PARAMETERS = tuple(inspect.signature(GenerationMixin.generate).parameters)[1:]
+_UNDERSTOOD = {
+    "inputs", "input_ids", "attention_mask", "generation_config", "logits_processor", "stopping_criteria", "tokenizer",
+    "prefix_allowed_tokens_fn", "synced_gpus", "streamer", "negative_prompt_ids", "negative_prompt_attention_mask",
+}  # fmt: skip
+# Our loop does not call these, or takes for granted what they return.
+_BYPASSED = (
+    SAMPLE, "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences", "_prepare_position_ids_for_generation", "_prepare_cache_for_generation",
+)  # fmt: skip
+
+
+def unknown_argument(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """One that is neither a generation setting nor something that our loop knows what to do with."""
+    settings = vars(model.generation_config)
+    for name, value in (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).items():
+        if value is not None and name not in _UNDERSTOOD and name not in settings:
+            return name
+    return "cache_implementation='paged'" if kwargs.get("cache_implementation") == "paged" else None
+
+
+def replaced_method(model: Any) -> str | None:
+    """A step of generation that no longer runs Transformers' own code. An instance's ``generate`` is not looked at."""
+    for name in ("generate", *_BYPASSED):
+        function = getattr(type(model), name)
+        if function is not getattr(GenerationMixin, name) or not _is_stock(function):
+            return name
+    return next((name for name in _BYPASSED if overrides(model, name, vars(model).get(name))), None)
+
+
+def overrides(model: Any, name: str, attribute: Any) -> bool:
+    """Whether an instance's attribute differs from its class's method. Libraries put that back to undo a change."""
+    function = getattr(type(model), name, None)
+    return attribute is not None and (function is None or attribute != types.MethodType(function, model))
+
+
+def _is_stock(function: Any) -> bool:
+    """By where the code was written, since a wrapper copies the name and the module of what it wraps."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    inner = getattr(function, "__wrapped__", None)
+    return home.startswith(("transformers.", "torch.")) and (inner is None or _is_stock(inner))
+
+
+def generate_with(model: Any, decode: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """``model.generate``, which calls ``decode`` with the name and arguments of the loop that it would have run."""
+    return GenerationMixin.generate(_StandIn(model, decode), *args, **kwargs)
+
+
+class _StandIn:
+    """The model in all but its class, which is where ``generate`` looks for its decoding loops."""
+
+    def __init__(self, model: Any, decode: Callable[..., Any]) -> None:
+        self.disco_model, self.disco_decode = model, decode
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.disco_model, name)
+
+
+def _redirected(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(GenerationMixin, name))  # `generate` reads the signature to know what to pass
+    def loop(stand_in: _StandIn, *args: Any, **kwargs: Any) -> Any:
+        return stand_in.disco_decode(name, *args, **kwargs)
+
+    return loop
+
+
+for _name in GENERATION_MODES_MAPPING.values():
+    if hasattr(GenerationMixin, _name):  # the others are repositories on the Hub
+        setattr(_StandIn, _name, _redirected(_name))

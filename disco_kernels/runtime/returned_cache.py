@@ -1,0 +1,20 @@
+"""Moves the keys and values of a finished call from our pages into the Transformers cache that it returns."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..models.families import attentions_of
+from ..models.packed import PackedDecoder
+
+
+def move_into(cache: Any, paged: list[tuple[Tensor, Tensor]], kv_rows: Tensor, decoder: PackedDecoder) -> None:
+    """``kv_rows [rows, tokens]`` says where each token is. ``paged`` is emptied, so only one layer is held twice."""
+    for attention in attentions_of(decoder.decoder):
+        keys, values = (part.flatten(0, 1)[kv_rows].transpose(1, 2) for part in paged.pop(0))
+        cache.update(keys, values, attention.layer_idx)
+        layer = cache.layers[attention.layer_idx]
+        if layer.is_sliding:  # its window is a view, which would keep all the tokens before it
+            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+    if decoder.state.block is not None:
+        decoder.state.block.stamp(cache)
