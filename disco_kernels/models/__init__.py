@@ -3,6 +3,6 @@
 from .exports import export
 from .obstacles import SlowPathWarning
 from .patching import patch, unpatch
-from .steer import Live, steer
+from .steer import Live
 
-__all__ = ["Live", "SlowPathWarning", "export", "patch", "steer", "unpatch"]
+__all__ = ["Live", "SlowPathWarning", "export", "patch", "unpatch"]
