@@ -1,18 +1,15 @@
 """Whether calling one of the user's modules would run just the code that its class was written with."""
 
-import os
 import types
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from .sharding import is_sharded
 
-_OWN_CODE = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, transformers.__file__, __file__))
+_AUTHORS = ("torch.", "transformers.", "kernels.", "disco_kernels.")  # `kernels` decorates Transformers' classes
 _ORIGINALS: dict[type, Any] = {}  # the classes whose forward has been found to be their own
 
 
@@ -63,10 +60,10 @@ def is_original(cls: type, forward: Any) -> bool:
 
 def is_written_as(function: Any, name: str) -> bool:
     """Goes by the code of the function and its decorators, since ``functools.wraps`` copies names."""
-    code = getattr(function, "__code__", None)
-    if code is None or not code.co_filename.startswith(_OWN_CODE):
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_AUTHORS):
         return False
-    return is_written_as(function.__wrapped__, name) if hasattr(function, "__wrapped__") else code.co_qualname == name
+    inner = getattr(function, "__wrapped__", None)
+    return function.__code__.co_qualname == name if inner is None else is_written_as(inner, name)
 
 
 def is_plain(module: nn.Module) -> bool:

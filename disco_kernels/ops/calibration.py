@@ -17,7 +17,7 @@ from .backends import obstacle
 
 _ROWS = (1, 4, 16, 64, 256)
 _WEIGHT = (2048, 1024)  # larger than a core's own cache, and quick enough to run between two interruptions
-_ROUNDS = 9
+_ROUNDS = (9, 60)  # the second race is run only to confirm an upset
 _NOISE = 1.05  # a later contender must win by more than this
 
 
@@ -72,5 +72,10 @@ def _measure(dtype: torch.dtype, kernels: bool) -> Calibration:
 
 def _fastest(contenders: Mapping[str, Callable[[], object]]) -> str:
     """By each one's best time, which other work on the machine disturbs least."""
-    times = Race(contenders, torch.device("cpu")).best(_ROUNDS)
-    return next(name for name, seconds in times.items() if seconds <= _NOISE * min(times.values()))
+    race, favourite = Race(contenders, torch.device("cpu")), next(iter(contenders))
+    for rounds in _ROUNDS:
+        times = race.best(rounds)
+        winner = next(name for name, seconds in times.items() if seconds <= _NOISE * min(times.values()))
+        if winner == favourite:
+            break
+    return winner
