@@ -25,7 +25,7 @@ BACKENDS = [
     TRITON,
     pytest.param("cublas", marks=needs_triton),
     pytest.param("cuda", marks=pytest.mark.gpu),
-    pytest.param("auto", marks=pytest.mark.gpu),
+    "auto",
 ]
 
 

@@ -1,22 +1,37 @@
-"""Run every available backend against the reference here, and print its error, speed and steering overhead."""
+"""Run every backend here against the reference, with its error and speed; or say what will run for a model."""
 
 import argparse
 import json
 
-from .shared import add_device_arguments, add_json_argument, console, device_and_dtype
+from .shared import add_device_arguments, add_json_argument, console, device_and_dtype, load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, nargs="+", help="token counts (default: 1 16 256 2048; 1 16 on a CPU)")
+    parser.add_argument("--model", help="a model's name or folder: say instead what will run for it, and why")
     add_json_argument(parser)
     add_device_arguments(parser)
+
+
+def _explain(options: argparse.Namespace) -> int:
+    import disco_kernels as dk
+
+    explanation = dk.explain(load_model(options)[0], quiet=True)
+    if options.json:
+        print(json.dumps(vars(explanation) | {"obstacles": [each._asdict() for each in explanation.obstacles]}))
+    else:
+        console().print(str(explanation), soft_wrap=True)
+    return 0
 
 
 def run(options: argparse.Namespace) -> int:
     from rich.table import Table
 
-    from ..ops import selfcheck
+    from ..ops import calibration, selfcheck
 
+    calibration.forget()  # so that a machine that was busy when it was first timed can be timed again
+    if options.model:
+        return _explain(options)
     device, dtype = device_and_dtype(options)
     if options.tokens and min(options.tokens) < 1:
         raise ValueError(f"token counts must be at least 1, not {min(options.tokens)}")

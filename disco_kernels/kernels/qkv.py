@@ -35,7 +35,7 @@ class Outputs(NamedTuple):
     @classmethod
     def empty(cls, like: Tensor, widths: Sequence[int], head_dim: int) -> "Outputs":
         batch, tokens = like.shape[:2]
-        q, k, v = (like.new_empty(batch, tokens, width // head_dim, head_dim) for width in widths)
+        q, k, v = [like.new_empty(batch, tokens, width // head_dim, head_dim) for width in widths]
         return cls(q, k, v)
 
 

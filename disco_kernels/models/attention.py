@@ -107,13 +107,13 @@ class SteeredAttention(SteeredProjection):
         scoring = self.scoring()
         dropout = self.attention_dropout if self.training else 0.0
         needs_matrix = dropout > 0 or kwargs.get("output_attentions", self.config.output_attentions)
-        cache_length = k.shape[1]
+        cached = k
         if k.dtype != q.dtype:
             k, v = k.to(q.dtype), v.to(q.dtype)
         if keys is None and mask is None and self.config._attn_implementation == "sdpa" and self._is_causal(kwargs):
             keys = Keys(q.shape[1] if q.shape[1] > 1 else None, Layout())  # to SDPA, no mask is a top-left causal one
         if keys is not None:
-            layout = keys.layout.to(q.device)
+            layout = keys.layout if keys.device == q.device else keys.layout.to(q.device)
             if keys.keep is not None:
                 k, v = k[:, : keys.keep], v[:, : keys.keep]
             if not needs_matrix:
@@ -123,8 +123,12 @@ class SteeredAttention(SteeredProjection):
             return self._attend_as_configured(q, k, v, mask, scoring, dropout, kwargs)
         elif not needs_matrix:
             return reference.attend_masked(q, k, v, scoring, mask), None
-        matrix = F.dropout(reference.weights(q, k, scoring, mask), dropout)
-        return reference.weigh(matrix, v), F.pad(matrix.to(q.dtype), (0, cache_length - k.shape[1]))
+        matrix = F.pad(
+            F.dropout(reference.weights(q, k, scoring, mask), dropout).to(q.dtype), (0, cached.shape[1] - k.shape[1])
+        )
+        return reference.weigh(
+            matrix[..., : k.shape[1]].contiguous(), v
+        ), matrix  # from the map itself, for its gradient
 
     def _attend_as_configured(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, scoring: Scoring, dropout: float, kwargs: dict[str, Any]

@@ -1,7 +1,7 @@
 """What lenses look at. Hooks read it, so that it is what the model computes, whether patched or not."""
 
 import contextlib
-import threading
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +16,7 @@ from .patching import in_eval_mode
 from .plain import uncompiled
 from .sharding import all_heads, head_mesh, own_heads
 from .steer import unsteered
+from .taps import watching
 
 PLACES = ("residual", "post_attn")
 
@@ -23,15 +24,10 @@ PLACES = ("residual", "post_attn")
 @contextlib.contextmanager
 def _watching(modules: list[nn.Module], see: Callable[..., None], with_kwargs: bool = False) -> Iterator[None]:
     """Calls ``see`` with a module's number and its arguments, for this thread's calls only."""
-    numbers, thread = {module: number for number, module in enumerate(modules)}, threading.get_ident()
-
-    def hook(module: nn.Module, *arguments: Any) -> None:
-        if threading.get_ident() == thread:
-            see(numbers[module], *arguments)
-
     with contextlib.ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=with_kwargs))
+        for number, module in enumerate(modules):
+            see_one = functools.partial(see, number)
+            hooks.enter_context(watching(module.register_forward_pre_hook, see_one, with_kwargs=with_kwargs))
         yield
 
 

@@ -17,6 +17,7 @@ class Keys(NamedTuple):
 
     keep: int | None
     layout: Layout
+    device: torch.device | None = None  # where the layout is, if that is known
 
 
 def keys_by_layer(
@@ -41,7 +42,7 @@ def _keys(cache: Any, layer: int, tokens: int, real: Tensor | None, device: torc
     # Compiled code does not compare the two, which would cost a compilation on the step that fills the cache.
     keep = None if count is not None or (not torch.compiler.is_compiling() and used == length) else used
     if real is None:
-        return Keys(keep, Layout(count))
+        return Keys(keep, Layout(count), device)
     stop = dropped + (length if keep is None else keep)
     mask = F.pad(real, (0, stop - real.shape[1]))[:, dropped:]
     # Where the padding ends and where it resumes, so that kernels skip it and mask only the blocks that need it.
@@ -49,7 +50,7 @@ def _keys(cache: Any, layer: int, tokens: int, real: Tensor | None, device: torc
     resumed = (begun & ~mask).cumsum(1) > 0
     first_key, first_gap = (~begun).sum(1, keepdim=True), (~resumed).sum(1)
     if backend != "flash-attn":
-        return Keys(keep, Layout(count, first_key, mask, first_gap))
+        return Keys(keep, Layout(count, first_key, mask, first_gap), device)
     # Padding on the right needs no mask: causal attention hides it from every real token.
     after_gap = mask & resumed & (torch.arange(mask.shape[1], device=device) < used)
     ensure(~after_gap.any(), "the 'flash-attn' backend cannot mask padding between real tokens; pad on the left")

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..kernels.attention import Attention, Layout
+from ..kernels.attention import Attention, Layout, Scoring
 from ..kernels.qkv import Outputs
 from ..kernels.reference import attention as reference
 from ..kernels.vocabulary import Head
 from ..ops import attention_routes, vocabulary
 from ..ops.layer import kernels
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
-from .families import find_decoder, home_of
+from .families import attentions_of, find_decoder, home_of
 from .forward_pass import ForwardPass
 from .packable import unwrapped
 from .stand_ins import StandIns
@@ -24,6 +24,13 @@ from .unembedding import final_softcap, plain_head
 
 KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, page size, kv_heads, head_dim]
 ADDRESSES = 5 + len(ADDED_SPACES)
+
+
+class Window(NamedTuple):
+    """A batch's ``kv_rows`` and block table for the layers with a sliding window, which reuse a few pages in a ring."""
+
+    kv_rows: Tensor
+    block_table: Tensor
 
 
 class PackedBatch(NamedTuple):
@@ -37,6 +44,7 @@ class PackedBatch(NamedTuple):
     keep: Tensor | None = None  # the tokens whose outputs are wanted, if not all
     addresses: Tensor | None = None  # int64 [layers, ADDRESSES]: see `addresses_of`
     added: tuple[str, ...] = ()  # with addresses, the other spaces to look for there
+    window: Window | None = None  # if not, those layers keep every token as the others do
 
 
 def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[list[int]]:
@@ -105,16 +113,20 @@ class PackedDecoder:
         self.state: PatchState = self.decoder.disco_state
         self.geometry = self.state.geometry
         self.device, self.dtype = home_of(self.decoder)
-        self.stand_ins = StandIns(self.family, self.state.backend, probed=True)
+        self.stand_ins = StandIns(self.family, self.state.backend, packed=True)
+        self._scorings: list[Scoring] = [attention.scoring() for attention in attentions_of(self.decoder)]
+        self.sliding = [scoring.left >= 0 for scoring in self._scorings]  # for each layer
+        self.reach = max(scoring.left for scoring in self._scorings)  # the keys before its own that such a layer sees
 
     @property
-    def bytes_per_token(self) -> int:
-        """In the cache."""
-        return 2 * self.geometry.layers * self.geometry.kv_heads * self.geometry.head_dim * self.dtype.itemsize
+    def bytes_per_key(self) -> int:
+        """In one layer's cache, with its value."""
+        return 2 * self.geometry.kv_heads * self.geometry.head_dim * self.dtype.itemsize
 
-    def new_cache(self, pages: int, page: int) -> list[tuple[Tensor, Tensor]]:
-        shape = 2, pages, page, self.geometry.kv_heads, self.geometry.head_dim
-        layers = (torch.empty(shape, device=self.device, dtype=self.dtype) for _ in range(self.geometry.layers))
+    def new_cache(self, pages: int, page: int, window_pages: int | None = None) -> list[tuple[Tensor, Tensor]]:
+        counts = (window_pages or pages if sliding else pages for sliding in self.sliding)
+        shape = page, self.geometry.kv_heads, self.geometry.head_dim
+        layers = (torch.empty(2, count, *shape, device=self.device, dtype=self.dtype) for count in counts)
         return [(both[0], both[1]) for both in layers]
 
     def __call__(
@@ -144,27 +156,30 @@ class PackedDecoder:
         current = _PackedPass(batch, tables, readings, stand_ins.backend)
         q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, self.geometry.head_dim)
         queries = q if batch.layout.query_starts is not None else q.transpose(0, 1)
-        call = Attention(layers[0].self_attn.scoring(), batch.layout)
+        call = Attention(self._scorings[0], batch.layout)
         chosen = attention_routes.route_of("paged_attention", queries, *cache[0], call, stand_ins.backend)
-        # The definition sorts sequences into groups, which is the same for every layer.
-        groups = reference.plan(queries, cache[0][0], batch.layout) if chosen == "torch" else None
+        places = dict.fromkeys((False, True), (batch.kv_rows, batch.layout))
+        if batch.window is not None:
+            places[True] = batch.window.kv_rows, batch.layout._replace(block_table=batch.window.block_table)
+        groups: dict[int, list[reference.Group]] = {}  # the definition's, which layers with one window can share
 
         def fill_cache(attention: Any, x: Tensor) -> Layout:
             position = attention.disco_position
+            (keys, values), (kv_rows, layout) = cache[position], places[self.sliding[position]]
             addresses = None if batch.addresses is None else batch.addresses[position]
             epilogue = current.epilogue(position, self.geometry.head_dim, *inputs.angles[kinds[position]], self.device)
-            attention.project_into(Outputs(q, *cache[position], batch.kv_rows, addresses), x, epilogue, stand_ins)
-            return batch.layout if addresses is None else batch.layout._replace(addresses=addresses)
+            attention.project_into(Outputs(q, keys, values, kv_rows, addresses), x, epilogue, stand_ins)
+            return layout if addresses is None else layout._replace(addresses=addresses)
 
         def mix(attention: Any, last: bool, x: Tensor) -> tuple[Tensor, None]:
-            call, (keys, values) = (
-                Attention(attention.scoring(), fill_cache(attention, x)),
-                cache[attention.disco_position],
-            )
-            if groups is None:
+            (keys, values), scoring = cache[attention.disco_position], self._scorings[attention.disco_position]
+            call = Attention(scoring, fill_cache(attention, x))
+            if chosen != "torch":
                 heads = attention_routes.run_on(chosen, queries, keys, values, call)
             else:
-                heads = reference.attend(queries, keys, values, call, groups)
+                if scoring.left not in groups:
+                    groups[scoring.left] = reference.plan(queries, keys, call)
+                heads = reference.attend(queries, keys, values, call, groups[scoring.left])
             heads = heads.reshape(q.shape)
             return current.narrow(heads) if last else heads, None  # with the cache complete, other tokens are done
 

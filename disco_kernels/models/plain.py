@@ -1,6 +1,7 @@
 """Whether calling one of the user's modules would run just the code that its class was written with."""
 
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ def has_global_hooks() -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own) or has_global_hooks()
+    own = module.__dict__  # read for every module of every layer, and faster than attributes
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
+        return True
+    return has_global_hooks()
 
 
 def forward_of(module: Any) -> Any:
@@ -52,8 +55,7 @@ def is_original(cls: type, forward: Any) -> bool:
         return True
     if forward is None or torch.compiler.is_compiling():
         return False
-    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    if found := is_written_as(forward, f"{owner.__name__}.forward"):
+    if found := any(is_written_as(forward, f"{base.__name__}.forward") for base in cls.__mro__):
         _ORIGINALS[cls] = forward
     return found
 
@@ -67,25 +69,40 @@ def is_written_as(function: Any, name: str) -> bool:
 
 
 def is_plain(module: nn.Module) -> bool:
-    return not has_hooks(module) and is_original(type(module), forward_of(module))
+    """Whether a call would run the class's original ``forward`` and nothing else."""
+    kind = type(module)
+    usual = "forward" not in module.__dict__ and kind.forward is _ORIGINALS.get(kind)  # a short cut, for speed
+    return (usual or is_original(kind, forward_of(module))) and not has_hooks(module)
 
 
 def is_plain_linear(module: nn.Module, x: Tensor) -> bool:
     """Whether the module's result on ``x`` follows from its weight and bias. Adapters and quantised layers fail."""
-    return type(module) is nn.Linear and is_plain(module) and has_weights_for(module, x)
+    return type(module) is nn.Linear and is_plain(module) and parameters_for((module,), x) is not None
 
 
 def is_sharded_linear(module: Any, x: Tensor) -> bool:
     """The same, inside the wrapper of Transformers' tensor parallelism."""
     wrapped = "forward" not in module.__dict__ or getattr(module.forward, "__name__", None) == "tp_forward"
     stock = type(module) is nn.Linear and is_original(nn.Linear, nn.Linear.forward) and not has_hooks(module)
-    return wrapped and stock and has_weights_for(module, x, sharded=True)
+    return wrapped and stock and parameters_for((module,), x, sharded=True) is not None
 
 
-def has_weights_for(linear: nn.Module, x: Tensor, sharded: bool = False) -> bool:
-    weight, bias = linear._parameters.get("weight"), linear._parameters.get("bias")  # an attribute costs ten times this
-    if weight is None or not (is_sharded(weight) if sharded else type(weight) is nn.Parameter):
-        return False
-    device, dtype = x.device, x.dtype
-    alike = weight.dtype == dtype and weight.device == device and (bias is None or bias.dtype == dtype)
-    return alike and weight.shape[1] == x.shape[-1] and not torch.is_autocast_enabled(device.type)
+def parameters_for(linears: Sequence[nn.Module], x: Tensor, sharded: bool = False) -> tuple[Any, Any] | None:
+    """The weights and the biases, if they can meet ``x`` as they are."""
+    device, dtype, width, weights, biases = x.device, x.dtype, x.shape[-1], [], []
+    for linear in linears:
+        own = linear._parameters  # an attribute costs ten times this
+        weight, bias = own.get("weight"), own.get("bias")
+        if weight is None or not (is_sharded(weight) if sharded else type(weight) is nn.Parameter):
+            return None
+        if weight.dtype != dtype or weight.device != device or weight.shape[1] != width:
+            return None
+        if bias is not None and bias.dtype != dtype:
+            return None
+        weights.append(weight)
+        biases.append(bias)
+    return (
+        None
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
+        else (tuple(weights), tuple(biases))
+    )

@@ -3,34 +3,29 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ..kernels.layer import Norm
 from ..ops import layer as ops
-from ..ops.library import is_observed
 from .families import Family, activation_of
-from .plain import forward_of, has_hooks, has_weights_for, is_original
+from .plain import has_hooks, is_plain, parameters_for
 from .probes import is_proven_hub_kernel
 
 
 class StandIns(NamedTuple):
     family: Family
     backend: str
-    probed: bool = False  # every replaced forward has just been found to compute the stock function
+    packed: bool = False  # for the packed decoder: any replaced forward has just been found to be the stock function
 
     def allows(self, module: nn.Module) -> bool:
-        if has_hooks(module):
-            return False
-        return self.probed or is_original(type(module), forward_of(module)) or is_proven_hub_kernel(module)
+        return is_plain(module) or (not has_hooks(module) and (self.packed or is_proven_hub_kernel(module)))
 
     def weights(self, modules: tuple[Any, ...], x: Tensor) -> tuple[Any, Any] | None:
         """The weights and the biases of linear layers, if those say all that the layers do to ``x``."""
-        weights, biases = [], []
         for module in modules:
-            if type(module) is not nn.Linear or not self.allows(module) or not has_weights_for(module, x):
+            if type(module) is not nn.Linear or not self.allows(module):
                 return None
-            weights.append(module._parameters["weight"])
-            biases.append(module._parameters.get("bias"))
-        return tuple(weights), tuple(biases)
+        return parameters_for(modules, x)
 
     def norm(self, module: Any, x: Tensor) -> Norm | None:
         """A norm's settings, if those say all that it does to ``x``."""
@@ -46,27 +41,24 @@ class StandIns(NamedTuple):
         return activation_of(module) if module is not None and self.allows(module) else None
 
     def linear(self, module: Any, x: Tensor) -> Tensor:
-        found = None if is_observed(x) else self.weights((module,), x)
-        return module(x) if found is None else ops.linears(x, *found, self.backend)[0]
+        found = None if is_compiling() else self.weights((module,), x)
+        return module(x) if found is None else ops.linears(x, *found, self.backend, self.packed)[0]
 
     def mlp(self, mlp: Any, x: Tensor) -> Tensor:
-        if is_observed(x) or type(mlp) is not self.family.mlp or not self.allows(mlp):
+        if is_compiling() or type(mlp) is not self.family.mlp or not self.allows(mlp):
             return mlp(x)
         parts, activation = mlp._modules, self.activation(mlp)
         gate, up = parts["gate_proj"], parts["up_proj"]
         if activation is None:
             hidden = mlp.act_fn(self.linear(gate, x)) * self.linear(up, x)
         elif found := self.weights((gate, up), x):
-            hidden = ops.gated(x, *found, activation, self.backend)
+            hidden = ops.gated(x, *found, activation, self.backend, self.packed)
         else:
-            hidden = ops.gate(self.linear(gate, x), self.linear(up, x), activation, self.backend)
+            hidden = ops.gate(self.linear(gate, x), self.linear(up, x), activation, self.backend, self.packed)
         return self.linear(parts["down_proj"], hidden)
 
     def normed(self, module: Any, x: Tensor) -> Tensor:
-        """``module(x)``, or ``x`` if the family has no such norm."""
-        if module is None:
-            return x
-        norm = None if is_observed(x) else self.norm(module, x)
+        norm = None if is_compiling() else self.norm(module, x)
         if norm is None or (chosen := ops.row_route("norm", self.backend, x, norm.weight)) == "torch":
             return module(x)
         return ops.add_norm(chosen, x.contiguous(), None, None, norm)
@@ -77,4 +69,4 @@ class StandIns(NamedTuple):
         fusable = last is not None and (first is not None or before is None) and update.dtype == stream.dtype
         if last is not None and fusable and (chosen := ops.row_route("norm", self.backend, stream)) != "torch":
             return ops.add_norm(chosen, stream, update, first, last)
-        return self.normed(after, stream.add_(self.normed(before, update)))
+        return self.normed(after, stream.add_(update if before is None else self.normed(before, update)))

@@ -1,14 +1,31 @@
 """Reads the spaces of a model at chosen tokens."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..ops.layer import linear
 from ..steering.spaces import LAYER_SPACES, QKV_SPACES
-from .plain import is_plain_linear
+from .plain import has_hooks, is_plain_linear
 from .sharding import all_heads
+
+
+@contextlib.contextmanager
+def watching(register: Callable[..., Any], see: Callable[..., None], **options: Any) -> Iterator[None]:
+    """Adds a hook with one of a module's ``register`` methods. It calls ``see``, for this thread's calls only."""
+    thread = threading.get_ident()
+
+    def hook(_: nn.Module, *arguments: Any) -> None:
+        if threading.get_ident() == thread:
+            see(*arguments)
+
+    with register(hook, **options):
+        yield
 
 
 class Readings:
@@ -16,20 +33,58 @@ class Readings:
 
     def __init__(self, decoder: Any, spaces: Sequence[str], at: tuple[Tensor, Tensor] | None = None) -> None:
         """``at`` picks rows and tokens, for a pass that hands over all of them."""
-        self._layers, self._at, self._geometry = decoder.layers, at, decoder.disco_state.geometry
+        self._decoder, self._at, self._geometry = decoder, at, decoder.disco_state.geometry
         self._mesh = decoder.disco_state.mesh
-        self._found: dict[str, list[Tensor]] = {space: [] for space in spaces}
+        self._found: dict[str, list[Any]] = {space: [] for space in spaces}
+        self._watched: set[nn.Module] = set()
         self.sources = {"attn_in" if space in QKV_SPACES else space for space in spaces}
 
     def add(self, source: str, activations: Tensor) -> None:
         """q, k and v follow from the attention's input, so only the chosen tokens are projected again."""
-        chosen = activations.clone() if self._at is None else activations[self._at]
+        chosen = self._chosen(activations)
         for space, layers in self._found.items():
             if space == source:
                 layers.append(chosen)
             elif space in QKV_SPACES and source == "attn_in":
-                projection = getattr(self._layers[len(layers)].self_attn, f"{space}_proj")
-                layers.append(projection(chosen[None])[0])  # a hook on it expects a batch
+                projection = getattr(self._decoder.layers[len(layers)].self_attn, f"{space}_proj")
+                layers.append(None if projection in self._watched else self._project(projection, chosen))
+
+    def _chosen(self, activations: Tensor) -> Tensor:
+        return activations.clone() if self._at is None else activations[self._at]
+
+    def _project(self, projection: Any, x: Tensor) -> Tensor:
+        if is_plain_linear(projection, x):
+            return linear(x, projection.weight, projection.bias, self._decoder.disco_state.backend)
+        return projection(x[None])[0]  # a wrapper may expect a batch
+
+    @contextlib.contextmanager
+    def after_hooks(self) -> Iterator[None]:
+        """Where a hook of the user's may change a space after we have read it, reads it again behind that hook."""
+        with contextlib.ExitStack() as hooks:
+            for space, index, module, is_input in self._borders():
+                if space in self._found and has_hooks(module):
+                    self._watched.add(module)
+                    see = functools.partial(self._read_again, space, index, is_input)
+                    register = module.register_forward_pre_hook if is_input else module.register_forward_hook
+                    hooks.enter_context(watching(register, see, with_kwargs=True))
+            yield
+
+    def _borders(self) -> Iterator[tuple[str, int, nn.Module, bool]]:
+        """Each space of each layer, with a module whose input or output it is."""
+        layers = list(self._decoder.layers)
+        for index, (layer, following) in enumerate(zip(layers, [*layers[1:], self._decoder.norm], strict=True)):
+            attention = layer.self_attn
+            if "disco_hooks" not in attention.__dict__:  # those would add the offsets first
+                yield from ((space, index, getattr(attention, f"{space}_proj"), False) for space in QKV_SPACES)
+            yield "head_out", index, attention.o_proj, True
+            yield "attn_out", index, attention, False
+            yield "mlp_in", index, layer.mlp, True
+            yield "residual", index, layer, False
+            yield "residual", index, following, True
+
+    def _read_again(self, space: str, index: int, is_input: bool, args: Any, kwargs: Any, output: Any = None) -> None:
+        value = (args or (kwargs["hidden_states"],)) if is_input else output
+        self._found[space][index] = self._chosen(value[0] if isinstance(value, tuple) else value)
 
     def stacked(self) -> dict[str, Tensor]:
         """float32 ``[tokens, layers, heads, width]``."""

@@ -40,6 +40,7 @@ def as_scoring(q: Tensor, scale: float | None, causal: bool, window: Sequence[in
         raise ValueError(f"softmax_scale must be positive and finite, not {scale}")
     if softcap is not None and not 0 <= softcap < math.inf:
         raise ValueError(f"softcap must be 0 for none, or positive and finite, not {softcap}")
+    window = window.tolist() if hasattr(window, "tolist") else window  # FlashAttention's callers may pass a tensor
     if not isinstance(window, (tuple, list)) or len(window) != 2 or min(window) < -1:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, not {window!r}")
     return Scoring(float(scale), float(softcap or 0.0), as_int(window[0]), 0 if causal else as_int(window[1]))

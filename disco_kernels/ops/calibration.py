@@ -1,12 +1,14 @@
 """Which way to multiply is fastest on this processor. That differs too much between them to be written down."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..files import cache_folder, cached_bytes
 from ..kernels.attention import Attention, Scoring
@@ -16,7 +18,7 @@ from ..timing import Race
 from .backends import obstacle
 
 _ROWS = (1, 4, 16, 64, 256)
-_WEIGHT = (2048, 1024)  # larger than a core's own cache, and quick enough to run between two interruptions
+_WEIGHT = (2048, 1024)  # quick enough to run between two interruptions
 _ROUNDS = (9, 60)  # the second race is run only to confirm an upset
 _NOISE = 1.05  # a later contender must win by more than this
 
@@ -51,23 +53,32 @@ def forget() -> None:
 @torch.autocast("cpu", enabled=False)
 def _measure(dtype: torch.dtype, kernels: bool) -> Calibration:
     filled = functools.partial(torch.full, fill_value=0.1, dtype=dtype, device="cpu")  # draws no random numbers
-    weight, winners = filled(_WEIGHT), []
+    weights, winners = [filled(_WEIGHT) for _ in range(32 // dtype.itemsize)], []
+    turns = itertools.cycle(range(len(weights)))
+
+    def run_next(calls: list[Callable[[], object]]) -> None:
+        """A model's weights come from memory, so each call takes one that has left the caches."""
+        calls[next(turns)]()
+
     for rows in _ROWS:
         x = filled((rows, _WEIGHT[1]))
-        contenders: dict[str, Callable[[], object]] = {}
-        if kernels:  # replayed, as when decoding
-            with (graph := native.Graph()).capture():
-                linear.linear(x, [weight], [None])
-            contenders["numba"] = graph.replay
-        contenders["torch"] = functools.partial(F.linear, x, weight)
+        calls = {"numba": [_recorded(x, weight) for weight in weights]} if kernels else {}
+        calls["torch"] = [functools.partial(F.linear, x, weight) for weight in weights]
         if onednn.is_available(dtype):
-            contenders["onednn"] = functools.partial(onednn.linear, x, [weight], [None])
-        winners.append((rows, _fastest(contenders)))
+            calls["onednn"] = [functools.partial(onednn.linear, x, [weight], [None]) for weight in weights]
+        winners.append((rows, _fastest({name: functools.partial(run_next, each) for name, each in calls.items()})))
     if not kernels:
         return Calibration(tuple(winners))
     q, k, call = filled((1, 512, 4, 64)), filled((1, 512, 2, 64)), Attention(Scoring(0.125, right=0))
     attends = {"numba": attention.attend, "torch": reference.attend}
     return Calibration(tuple(winners), _fastest({n: functools.partial(f, q, k, k, call) for n, f in attends.items()}))
+
+
+def _recorded(x: Tensor, weight: Tensor) -> Callable[[], object]:
+    """Our kernel as it runs when decoding."""
+    with (graph := native.Graph()).capture():
+        linear.linear(x, [weight], [None])
+    return graph.replay
 
 
 def _fastest(contenders: Mapping[str, Callable[[], object]]) -> str:

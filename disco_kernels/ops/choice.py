@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..kernels.cards import card_of
 from ..kernels.cpu import sizes
@@ -51,6 +52,7 @@ class Shape(NamedTuple):
     key_bits: int = 0  # the bit length of one sequence's number of keys
     top_k: int = 0
     observed: bool = False  # PyTorch must see every step, as for gradients
+    graphed: bool = False  # in the packed decoder, whose steps are replayed, so that a launch costs the host nothing
     strided: bool = False  # a weight's rows are not contiguous
     packed: bool = False  # the weights of q, k and v are slices of one matrix
     ragged: bool = False  # see `Layout.is_ragged`
@@ -62,6 +64,8 @@ def choose(op: str, target: Target, shape: Shape, backend: str = "auto") -> str:
     """A pure function. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
     if shape.observed and op not in _DIFFERENTIABLE:
         return "torch"
+    if op == "gate" and target.kind == "cuda" and shape.rows <= 128 and not shape.graphed:
+        return "torch"  # the host sets the pace, and PyTorch launches its two kernels faster than Triton does one
     if named := _NAMED[backend].get(op):
         if reason := _limit(named, op, shape):
             raise BackendUnavailable(f"the {backend!r} backend {reason}")
@@ -81,8 +85,8 @@ def _on_gpu(op: str, target: Target, shape: Shape) -> tuple[str, ...]:
         else:
             tiled = shape.rows <= 128
         return ("cuda",) * (shape.rows <= (4 if float32 else 2)) + ("triton",) * (tiled and not float32) + ("unfused",)
-    if op in ("linear", "gated"):  # for one token the CUDA kernel is faster than cuBLAS
-        return ("cuda",) * (shape.rows == 1 and not shape.strided)
+    if op in ("linear", "gated"):  # for one token the CUDA kernel is faster than cuBLAS, but slower to launch
+        return ("cuda",) * (shape.rows == 1 and shape.graphed and not shape.strided)
     if op == "attention":
         if shape.observed:  # the backward pass needs the definition's forward pass anyway
             return ()
@@ -138,15 +142,15 @@ def target_of(kind: str, device: torch.device, dtype: torch.dtype) -> Target:
 
 def route(op: str, backend: str, x: Tensor, **shape: Any) -> str:
     """``choose`` for a call on ``x``. Each shape is decided when it is first seen, and looked up after that."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return _while_compiling(op, backend, x)
-    return remembered(op, backend, "cuda" if x.is_cuda else x.device.type, x.device, x.dtype, **shape)
+    return remembered(op, backend, x.is_cuda, x.device, x.dtype, **shape)
 
 
 @functools.lru_cache(maxsize=8192)
-def remembered(op: str, backend: str, kind: str, device: torch.device, dtype: torch.dtype, **fields: Any) -> str:
+def remembered(op: str, backend: str, is_cuda: bool, device: torch.device, dtype: torch.dtype, **fields: Any) -> str:
     require(backend, device, dtype)
-    shape = Shape(**fields)
+    shape, kind = Shape(**fields), "cuda" if is_cuda else device.type
     # Where the machine has no say, its kernels need not be compiled.
     asks = op not in _NAMED[backend] and not (shape.observed and kind == "cpu")
     return choose(op, target_of(kind, device, dtype) if asks else Target(kind, dtype, frozenset()), shape, backend)

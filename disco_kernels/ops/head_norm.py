@@ -47,7 +47,7 @@ def _run(backend: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: A
         return _reference(q, k, cos, sin, *norms)
     q_out, k_out = _outputs(backend, q, k)
     both, epilogue = (Norm(*norms[:3]), Norm(*norms[3:])), Epilogue(q.shape[-1], cos, sin)
-    out = Outputs(q_out, k_out, k_out)
+    out = Outputs(q_out, k_out, q.new_empty(0))
     kernels(chosen, "head_norm").norm_and_rotate(q.contiguous(), k.contiguous(), both, epilogue, out)
     return q_out, k_out
 

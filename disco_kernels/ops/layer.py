@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -15,7 +15,12 @@ from ..kernels.reference import qkv as reference
 from .choice import route
 from .library import is_observed
 
-ACTIVATIONS = {"SILU": F.silu, "GELU_TANH": functools.partial(F.gelu, approximate="tanh")}
+Weights = Sequence[Tensor]
+Biases = Sequence[Tensor | None]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "SILU": F.silu,
+    "GELU_TANH": functools.partial(F.gelu, approximate="tanh"),
+}
 
 
 @functools.cache
@@ -24,47 +29,49 @@ def kernels(backend: str, name: str) -> Any:
     return importlib.import_module(f"..kernels.{'cpu' if backend == 'numba' else backend}.{name}", __package__)
 
 
-def product_route(op: str, backend: str, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> str:
-    if is_observed(x, *weights, *biases) or not x.numel():
+def is_strided(weights: Weights) -> bool:
+    """Whether a weight's rows are not contiguous."""
+    return not all(map(Tensor.is_contiguous, weights)) and any(weight.stride(1) != 1 for weight in weights)
+
+
+def _product_route(op: str, backend: str, x: Tensor, weights: Weights, biases: Biases, graphed: bool) -> str:
+    if is_observed(x, *weights, *biases) or not (count := x.numel()):
         return "torch"
-    strided = any(weight.stride(1) != 1 for weight in weights)
-    return route(op, backend, x, rows=x.numel() // x.shape[-1], strided=strided)
+    return route(op, backend, x, rows=count // x.shape[-1], strided=is_strided(weights), graphed=graphed)
 
 
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], backend: str) -> list[Tensor]:
-    """``F.linear`` with each of up to three weights, all in the dtype of ``x``."""
-    chosen = product_route("linear", backend, x, weights, biases)
+def linears(x: Tensor, weights: Weights, biases: Biases, backend: str, graphed: bool = False) -> list[Tensor]:
+    """``F.linear`` with each of up to three weights, all in the dtype of ``x``. For ``graphed``, see ``Shape``."""
+    chosen = _product_route("linear", backend, x, weights, biases, graphed)
     if chosen in ("numba", "onednn"):
         return (numba if chosen == "numba" else onednn).linear(x, weights, biases)
     product = F.linear if chosen == "torch" else kernels(chosen, "linear").linear
-    return [product(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return list(map(product, (x, x, x), weights, biases))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     return linears(x, (weight,), (bias,), backend)[0]
 
 
-def gated(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], activation: str, backend: str
-) -> Tensor:
+def gated(x: Tensor, weights: Weights, biases: Biases, activation: str, backend: str, graphed: bool) -> Tensor:
     """``activation(gate(x)) * up(x)``, for the weights and biases of those two."""
-    if (chosen := product_route("gated", backend, x, weights, biases)) != "torch":
+    if graphed and (chosen := _product_route("gated", backend, x, weights, biases, graphed)) != "torch":
         return kernels(chosen, "linear").gated(x, *zip(weights, biases, strict=True), activation)
-    gates, up = linears(x, weights, biases, backend)
-    return gate(gates, up, activation, backend)
+    gates, up = linears(x, weights, biases, backend, graphed)
+    return gate(gates, up, activation, backend, graphed)
 
 
-def gate(gates: Tensor, up: Tensor, activation: str, backend: str) -> Tensor:
-    chosen = "torch" if gates.dtype != up.dtype else row_route("gate", backend, gates, up)
-    return (
-        ACTIVATIONS[activation](gates) * up
-        if chosen == "torch"
-        else kernels(chosen, "layer").gate(gates, up, activation)
-    )
+def gate(gates: Tensor, up: Tensor, activation: str, backend: str, graphed: bool) -> Tensor:
+    if gates.dtype == up.dtype and (chosen := row_route("gate", backend, gates, up, graphed)) != "torch":
+        return kernels(chosen, "layer").gate(gates, up, activation)
+    return ACTIVATIONS[activation](gates) * up
 
 
-def row_route(op: str, backend: str, x: Tensor, *others: Tensor | None) -> str:
-    return "torch" if is_observed(x, *others) or not x.numel() else route(op, backend, x, width=x.shape[-1])
+def row_route(op: str, backend: str, x: Tensor, other: Tensor | None = None, graphed: bool = False) -> str:
+    if is_observed(x, other) or not (count := x.numel()):
+        return "torch"
+    width = x.shape[-1]
+    return route(op, backend, x, rows=count // width, width=width, graphed=graphed)
 
 
 def add_norm(chosen: str, stream: Tensor, update: Tensor | None, before: Norm | None, after: Norm) -> Tensor:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("disco_kernels", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -17,10 +18,10 @@ def needs_gradients(*arguments: Any) -> bool:
 
 def is_observed(x: Tensor, *others: Any) -> bool:
     """Whether PyTorch must see each step of a call on ``x``: to compile, trace, transform or differentiate it."""
-    if torch.compiler.is_compiling() or needs_gradients(x, *others) or type(x) not in _ORDINARY:
+    if is_compiling() or type(x) not in _ORDINARY or (torch.is_grad_enabled() and needs_gradients(x, *others)):
         return True
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return transformed or torch.jit.is_tracing() or (x.is_cpu and torch._C._len_torch_dispatch_stack() > 0)
+    transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return transformed or _C._is_tracing() or (_C._len_torch_dispatch_stack() > 0 and x.is_cpu)
 
 
 def register(
@@ -42,7 +43,7 @@ def register(
     op = getattr(torch.ops.disco_kernels, name).default
 
     def call(*arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or needs_gradients(*arguments):
+        if is_compiling() or needs_gradients(*arguments):
             return op(*arguments)
         return run(*arguments)
 

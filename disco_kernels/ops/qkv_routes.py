@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.qkv import Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.reference import qkv as reference
 from .choice import route
-from .layer import kernels, linears
+from .layer import is_strided, kernels, linears
 from .library import is_observed, needs_gradients, register
 
 BACKENDS = ("auto", "cuda", "triton", "cublas", "numba", "torch")
@@ -30,10 +30,18 @@ def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epil
 
 
 def route_of(x: Tensor, weights: Triple, head_dim: int, backend: str) -> str:
-    strided = weights[0].stride(1) != 1 or weights[1].stride(1) != 1 or weights[2].stride(1) != 1
     batch, tokens, width = x.shape
     packed = x.is_cuda and _packed(weights) is not None
-    return route("qkv", backend, x, rows=batch * tokens, width=width, head_dim=head_dim, strided=strided, packed=packed)
+    return route(
+        "qkv",
+        backend,
+        x,
+        rows=batch * tokens,
+        width=width,
+        head_dim=head_dim,
+        strided=is_strided(weights),
+        packed=packed,
+    )
 
 
 def qkv_steer_into(

@@ -7,7 +7,7 @@ import torch
 
 from ..kernels.attention import Layout
 from ..models.block import RowPlan
-from ..models.packed import PackedBatch
+from ..models.packed import PackedBatch, Window
 from .memory import upload
 
 
@@ -20,6 +20,7 @@ class Chunk(NamedTuple):
     rows: np.ndarray  # in the cache
     starts: np.ndarray  # of the segments, and the end of the last
     pages: np.ndarray  # [segments, pages]: where each segment's keys are
+    window: tuple[np.ndarray, np.ndarray] | None = None  # rows and pages for the layers with a sliding window
 
     def batch(self, plan: RowPlan, keep: np.ndarray, device: torch.device) -> PackedBatch:
         """``keep`` is the tokens whose outputs are wanted."""
@@ -38,4 +39,5 @@ class Chunk(NamedTuple):
             upload(self.rows, device, torch.int32),
             layout,
             upload(keep, device),
+            window=self.window and Window._make(upload(each, device, torch.int32) for each in self.window),
         )

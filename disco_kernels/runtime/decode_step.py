@@ -14,7 +14,7 @@ from torch import Tensor
 from ..kernels.attention import Layout
 from ..kernels.cpu import native
 from ..models.obstacles import machine_obstacles, warn_once
-from ..models.packed import ADDRESSES, Inputs, KeysAndValues, PackedBatch, PackedDecoder, addresses_of
+from ..models.packed import ADDRESSES, Inputs, KeysAndValues, PackedBatch, PackedDecoder, Window, addresses_of
 from ..steering.spaces import ADDED_SPACES
 from . import graphs
 from .memory import upload
@@ -71,7 +71,7 @@ class _CpuGraph:
     def _tensors(inputs: Inputs, batch: PackedBatch) -> list[Any]:
         """Those that change with each step. The block table is a view of the lanes' own."""
         angles = itertools.chain(*inputs.angles.values())
-        return [inputs.stream, *angles, batch.slots, batch.kv_rows, batch.layout.key_count]
+        return [inputs.stream, *angles, batch.slots, batch.kv_rows, batch.layout.key_count, *(batch.window or ())[:1]]
 
 
 class DecodeStep:
@@ -90,7 +90,9 @@ class DecodeStep:
         self._device, lanes = decoder.device, BUCKETS[-1]
         self._lanes = torch.zeros(4, lanes, dtype=torch.int64, device=self._device)
         self.tokens, self.positions, self._slots, self._starts = (self._lanes[i] for i in range(4))
-        self._pages = torch.zeros(lanes, -(-self.context // PAGE), dtype=torch.int32, device=self._device)
+        # For the layers that keep every token, and then for any with a sliding window.
+        shape = 1 + any(decoder.sliding), lanes, -(-self.context // PAGE)
+        self._pages = torch.zeros(shape, dtype=torch.int32, device=self._device)
         self._replays: dict[tuple[int, tuple[str, ...]], Callable[[], None]] = {}
         self._pool_and_stream: Any = None
         if key is not None:
@@ -111,8 +113,8 @@ class DecodeStep:
         self._lanes.zero_()
         self.tokens[:rows] = tokens
         self._lanes[1:, :rows] = upload(np.stack([positions, slots, starts]), self._device)
-        self._pages[:rows, : pages.shape[1]] = upload(pages, self._device, torch.int32)
-        self._pages[rows:, 0] = 0
+        self._pages[:, :rows, : pages.shape[2]] = upload(pages, self._device, torch.int32)
+        self._pages[:, rows:, 0] = 0
 
     def __call__(self, decoder: PackedDecoder, rows: int) -> Tensor:
         """The first ``rows`` lanes' final hidden states."""
@@ -140,11 +142,13 @@ class DecodeStep:
         return self.on_cpu.hidden
 
     def _batch(self, rows: int) -> PackedBatch:
-        positions, pages = self.positions[:rows], self._pages[:rows]
-        kv_rows = (pages.gather(1, positions[:, None] // PAGE)[:, 0] * PAGE + positions % PAGE).int()
+        positions, pages = self.positions[:rows], self._pages[:, :rows]
+        page = pages.gather(2, (positions // PAGE)[None, :, None].expand(len(pages), -1, -1))[..., 0]
+        kv_rows = (page * PAGE + positions % PAGE).int()
         slots = torch.where(positions >= self._starts[:rows], self._slots[:rows], -1).int()
-        layout = Layout(key_count=(positions + 1).int(), block_table=pages)
-        return PackedBatch(self.tokens[:rows], positions, slots, kv_rows, layout)
+        window = Window(kv_rows[1], pages[1]) if len(pages) > 1 else None
+        layout = Layout(key_count=(positions + 1).int(), block_table=pages[0])
+        return PackedBatch(self.tokens[:rows], positions, slots, kv_rows[0], layout, window=window)
 
     def _capture(self, run: Callable[[], None]) -> Callable[[], None]:
         with torch.cuda.device(self._device):

@@ -57,7 +57,7 @@ def explain(model: Any, *, quiet: bool = False) -> Explanation:
     with borrowed(model) as state:
         backend, unpackable = state.backend, packing_obstacle(model)
         packed = None if unpackable else PackedDecoder(model)
-        ungraphed = packed and graphs.graph_obstacle(packed)
+        ungraphed = None if packed is None else graphs.graph_obstacle(packed)
         routes = _op_routes(decoder, backend, torch.empty(0, device=device, dtype=dtype))
         if packed is None:
             routes |= {"Generation": "Transformers' own loop", "Scoring": "the model's own forward, in padded batches"}

@@ -114,7 +114,7 @@ def _padded(
         readings, kept = Readings(decoder, spaces, at), 1 if spaces else int(-at_token.min())
         by_row = state.block is not None and state.block.rows > 1
         steering = entered(state, state.block.for_rows(rows[indices])) if by_row else contextlib.nullcontext()
-        with steering:
+        with steering, readings.after_hooks():
             output = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings})
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = torch.empty(0) if spaces else output.logits[at].to(device)

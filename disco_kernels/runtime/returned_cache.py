@@ -8,10 +8,13 @@ from ..models.families import attentions_of
 from ..models.packed import PackedDecoder
 
 
-def move_into(cache: Any, paged: list[tuple[Tensor, Tensor]], kv_rows: Tensor, decoder: PackedDecoder) -> None:
-    """``kv_rows [rows, tokens]`` says where each token is. ``paged`` is emptied, so only one layer is held twice."""
-    for attention in attentions_of(decoder.decoder):
-        keys, values = (part.flatten(0, 1)[kv_rows].transpose(1, 2) for part in paged.pop(0))
+def move_into(cache: Any, paged: list[tuple[Tensor, Tensor]], kv_rows: list[Tensor], decoder: PackedDecoder) -> None:
+    """``paged`` is emptied, so only one layer is held twice.
+
+    ``kv_rows`` says where ``[rows, tokens]`` are in the layers that keep every token, and in any with a sliding window.
+    """
+    for attention, sliding in zip(attentions_of(decoder.decoder), decoder.sliding, strict=True):
+        keys, values = (part.flatten(0, 1)[kv_rows[sliding]].transpose(1, 2) for part in paged.pop(0))
         cache.update(keys, values, attention.layer_idx)
         layer = cache.layers[attention.layer_idx]
         if layer.is_sliding:  # its window is a view, which would keep all the tokens before it

@@ -23,8 +23,8 @@ class Scheduler:
     def __init__(self, decoder: PackedDecoder, step: DecodeStep, request: Request) -> None:
         self._decoder, self._step, self._request, self._device = decoder, step, request, decoder.device
         self._prompts, self._lengths = request.input_ids.cpu().numpy(), np.array(request.lengths)
-        self._admission = Admission(request)
-        step.cache = self._admission.allocate(decoder)
+        self._admission = Admission(request, decoder)
+        step.cache = self._admission.allocate()
         self._transcript = (Lockstep if request.lockstep else Transcript)(request, self._device)
         self._block = decoder.state.block
         self._steps_to_limit = 0  # until the first of the active rows has made max_new_tokens
@@ -89,9 +89,8 @@ class Scheduler:
     def _load_lanes(self) -> None:
         rows, plan = self._admission.active, self._plan
         positions = self._lengths[rows] + self._transcript.made[rows] - 1
-        self._step.load(
-            self._transcript.last(rows), positions, plan.slots[rows], plan.starts[rows], self._admission.pages[rows]
-        )
+        pages = np.stack([pool.table[rows] for pool in self._admission.pools])
+        self._step.load(self._transcript.last(rows), positions, plan.slots[rows], plan.starts[rows], pages)
 
     def _prefill(self, rows: list[int]) -> list[Tensor]:
         """The rows' last hidden states. Their prompts are laid end to end and cut into chunks, even mid-prompt."""
@@ -102,9 +101,9 @@ class Scheduler:
 
     def _prefill_chunk(self, owners: np.ndarray, positions: np.ndarray) -> Tensor:
         lengths, ends = self._lengths[owners], np.flatnonzero(np.diff(owners, append=-1)) + 1
-        tokens, rows = self._prompts[owners, positions - lengths], self._admission.kv_rows(owners, positions)
-        pages = self._admission.pages[owners[ends - 1]]
-        chunk = Chunk(owners, positions, tokens, rows, np.concatenate([[0], ends]), pages)
+        tokens, pools = self._prompts[owners, positions - lengths], self._admission.pools
+        (rows, pages), *window = ((pool.kv_rows(owners, positions), pool.table[owners[ends - 1]]) for pool in pools)
+        chunk = Chunk(owners, positions, tokens, rows, np.concatenate([[0], ends]), pages, *window)
         batch = chunk.batch(self._plan, np.flatnonzero(positions == lengths - 1), self._device)
         return self._decoder(batch, self._step.cache, self._plan.tables)
 
@@ -130,6 +129,7 @@ class Scheduler:
         width, rows = self._prompts.shape[1], np.arange(len(self._lengths))[:, None]
         positions = np.arange(width + self._transcript.made[0] - 1) - (width - self._lengths[rows])
         # Padding is masked out but must be finite, so it repeats the row's first token.
-        kv_rows = upload(self._admission.kv_rows(rows, positions.clip(min=0)), self._device)
+        kv_rows = [upload(pool.kv_rows(rows, positions.clip(min=0)), self._device) for pool in self._admission.pools]
         assert isinstance(self._step.cache, list)
+        self._step.on_cpu = None  # a recorded step would keep every layer's pages
         move_into(self._request.cache, self._step.cache, kv_rows, self._decoder)

@@ -17,7 +17,7 @@ def test_the_demos_score_moves_both_ways(capsys, monkeypatch):
     scores = [float(x) for x in re.findall(r"\d\.\d\d", re.search(r"Score on.*", printed)[0])]
     margins = [float(x) for x in re.findall(r"margin ([-+]\d\.\d\d)", printed)]
     assert scores[0] < scores[1] < scores[2] and margins[0] + 0.5 < margins[1] < margins[2] - 0.5
-    assert "Backend: " in printed and "[red]Will it rain?[/blue]" in printed
+    assert "Every fast path is on." in printed and "[red]Will it rain?[/blue]" in printed
 
 
 @needs_triton
@@ -30,7 +30,7 @@ def test_check_passes_right_backends(capsys):
 
 @needs_triton
 def test_check_fails_a_wrong_backend(capsys, monkeypatch):
-    monkeypatch.setattr(qkv_routes, "_project", lambda x, *rest: reference.project(1.1 * x, *rest))
+    monkeypatch.setattr(qkv_routes, "_project", lambda x, *rest: reference.project(1.1 * x, *rest[:2]))
     assert main(["check", "--tokens", "1"]) == 1
     assert "Failed: qkv on cublas" in capsys.readouterr().out
 

@@ -75,9 +75,10 @@ def test_what_cannot_be_patched_is_refused_whole():
     ):
         dk.patch(AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=8, n_head=2)))
     model = tiny_model().cpu()
-    model.model.layers[1].self_attn.forward = lambda **_: None
+    attention = model.model.layers[1].self_attn
+    attention.__class__ = type("Other", (type(attention),), {})
     before = snapshot(model)
-    with pytest.raises(ValueError, match="replaced the forward of layer 1"):
+    with pytest.raises(ValueError, match="layer 1's attention is a Other"):
         dk.patch(model)
     with pytest.raises(BackendUnavailable, match="not on a CUDA GPU"):
         dk.patch(model, "cuda")

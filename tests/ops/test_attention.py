@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import disco_kernels as dk
 from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
 from disco_kernels.kernels.reference import dense_attention
-from disco_kernels.ops import attention_routes
+from disco_kernels.ops import choice
 from tests.ops.attention_cases import (
     assert_right,
     indices,
@@ -28,7 +28,7 @@ from tests.support import DEVICE, DTYPES, TRITON, assert_same
 
 ops = dk.ops
 has_flash_attn = pytest.mark.skipif(importlib.util.find_spec("flash_attn") is None, reason="needs flash-attn")
-OURS = ["torch", TRITON, pytest.param("auto", marks=pytest.mark.gpu)]
+OURS = ["torch", TRITON, "auto"]
 our_backends = pytest.mark.parametrize("backend", OURS)
 every_backend = pytest.mark.parametrize(
     "backend", [*OURS, "stand-in", pytest.param("flash-attn", marks=[pytest.mark.gpu, has_flash_attn])], indirect=True
@@ -50,13 +50,14 @@ def backend(request):
     from disco_kernels.kernels import flash_attn as route
 
     sys.modules.pop("flash_attn") if real is None else sys.modules.update(flash_attn=real)
-    with mock.patch.object(route, "flash_attn", package), mock.patch.object(attention_routes, "require"):
+    with mock.patch.object(route, "flash_attn", package), mock.patch.object(choice, "require"):
         yield "flash-attn"
+    choice.remembered.cache_clear()
     del sys.modules[route.__name__], sys.modules["disco_kernels.kernels"].flash_attn
 
 
 def is_real_flash_attn(backend):
-    return backend == "flash-attn" and not isinstance(attention_routes.require, mock.Mock)
+    return backend == "flash-attn" and not isinstance(choice.require, mock.Mock)
 
 
 SCORING = st.fixed_dictionaries(

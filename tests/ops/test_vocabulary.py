@@ -8,7 +8,7 @@ from disco_kernels.kernels.vocabulary import Head
 from disco_kernels.ops import BackendUnavailable, vocabulary
 from tests.support import DEVICE, DTYPES, TRITON, assert_as_accurate, needs_triton
 
-BACKENDS = ["torch", TRITON]
+BACKENDS = ["torch", TRITON, "auto"]
 
 
 def textbook(x, head, dtype):
@@ -116,7 +116,7 @@ def test_the_loss_keeps_no_logits_for_the_backward_pass():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("many", [False, True])
 def test_log_probabilities(backend, many):
-    x, head, _ = case(15_000 if many and backend == "torch" else 4, 24, 300, torch.float32, 8.0)
+    x, head, _ = case(15_000 if many and backend != "triton" else 4, 24, 300, torch.float32, 8.0)
     rows, tokens = torch.tensor([[0, 0, 3], [299, 5, 5]], device=DEVICE)
     truth = textbook(x, head, torch.float64).log_softmax(-1)[rows, tokens]
     torch.testing.assert_close(vocabulary.log_probabilities(x, head, rows, tokens, backend), truth.float())

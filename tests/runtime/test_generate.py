@@ -237,7 +237,7 @@ def test_a_strength_set_mid_generation_applies_to_the_next_token(request, backen
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text"])
-@pytest.mark.parametrize("backend", [TRITON, BACKENDS[2], *BACKENDS[3:]])
+@pytest.mark.parametrize("backend", [*BACKENDS[1:4], pytest.param("auto", marks=pytest.mark.gpu)])
 def test_one_graph_serves_any_steering_length_and_cache(compare, captures, family, backend):
     model = tiny_model(family)
     for lengths, strengths in (

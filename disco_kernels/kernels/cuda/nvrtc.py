@@ -10,6 +10,8 @@ from cuda.core import Device, LaunchConfig, Program, ProgramOptions
 from cuda.core import launch as launch_kernel
 from torch import Tensor
 
+from .. import plans
+
 _PACKAGE = Path(__file__).parents[2]
 # Inside the package once installed; beside it in a checkout.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
@@ -62,5 +64,10 @@ def launch(
     """Runs blocks of ``macros["THREADS"]`` threads."""
     with torch.cuda.device(device):
         kernel = _kernel(name, tuple(macros.items()), device.index)
-        stream = _stream(device.index, torch.cuda.current_stream().cuda_stream)
-        launch_kernel(stream, LaunchConfig(grid=grid, block=macros["THREADS"]), kernel, *as_integers(arguments))
+        run = functools.partial(_run, kernel, LaunchConfig(grid=grid, block=macros["THREADS"]), device.index)
+        run(*as_integers(arguments), stream=plans.current_stream(device.index))
+    plans.note(run, [0 if value is None else value for value in arguments])
+
+
+def _run(kernel: Any, configuration: Any, device_index: int, *integers: int, stream: int) -> None:
+    launch_kernel(_stream(device_index, stream), configuration, kernel, *integers)

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..plans import planned
 from ..qkv import Epilogue, FlatEpilogue, OptionalTriple, Outputs, Triple
 from . import row_pair
 from .row_pair import C_TYPES
 
 
+@planned
 def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, out: Outputs) -> None:
     batch, tokens, _ = x.shape
     flat = FlatEpilogue.of(epilogue, biases, out)

@@ -31,7 +31,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, groups: list[Group]
         return q * 0
     flat_q = q.flatten(0, 1)
     out = flat_q.new_zeros(flat_q.shape[0] + 1, *flat_q.shape[1:])
-    for group in plan(q, k, call.layout) if groups is None else groups:
+    for group in plan(q, k, call) if groups is None else groups:
         padded = Attention(call.scoring, group.layout)
         if call.is_steered:
             offsets = HeadOffsets._make(of_sequences(tensor, group.sequences) for tensor in call.offsets)
@@ -43,8 +43,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, groups: list[Group]
     return out[:-1].view(q.shape)
 
 
-def plan(q: Tensor, k: Tensor, layout: Layout) -> list[Group]:
+def plan(q: Tensor, k: Tensor, call: Attention) -> list[Group]:
+    layout = call.layout
     query_ends, query_counts, key_counts = spans(q, k, layout)
+    skipped = torch.zeros_like(key_counts)
+    # Keys that have left every query's window are not gathered, unless something goes by a key's position.
+    if call.scoring.left >= 0 and layout.first_key is None and layout.key_mask is None and call.rotary.cos is None:
+        skipped = (key_counts - query_counts - min(call.scoring.left, 2**30)).clamp(min=0)
+        key_counts = key_counts - skipped
     groups = []
     for chosen, queries, keys, even in _of_like_size(q, k, layout, query_counts, key_counts):
         # Queries are padded on the left, since the last one lines up with the last key.
@@ -64,7 +70,7 @@ def plan(q: Tensor, k: Tensor, layout: Layout) -> list[Group]:
         empty = counts <= (0 if first_key is None else first_key[:, 0])
         targets = rows.masked_fill(padding | empty[:, None], q.shape[0] * q.shape[1])
         padded = Layout(None if even else counts, first_key, None if mask is None else mask[:, :keys])
-        groups.append(Group(chosen, sources, targets, locate(k, layout, chosen, key), padded))
+        groups.append(Group(chosen, sources, targets, locate(k, layout, chosen, key + skipped[chosen, None]), padded))
     return groups
 
 

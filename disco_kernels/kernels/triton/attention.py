@@ -9,6 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..attention import MAX_SPLITS, Attention, Layout, Rotary, count_stride, unit_stride
 from ..cards import Card, card_of, is_aligned
+from ..plans import empty, planned
 from ..qkv import broadcast_strides
 from .append_kernel import append_kernel
 from .attention_kernels import attention_kernel, combine_kernel
@@ -47,6 +48,7 @@ def choose_tile(card: Card, dtype: torch.dtype, head_dim: int, decoding: bool) -
     return PREFILL["hopper" if card.has_tma else "roomy" if card.is_roomy else "compact"][width]
 
 
+@planned
 def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None = None) -> Tensor:
     """``card`` forces another card's tiles."""
     scoring, layout, offsets, rotary = call
@@ -55,7 +57,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
     group, width = heads // k.shape[2], max(16, triton.next_power_of_2(head_dim))
     sequences, queries, keys = layout.sizes(q, k)
     packed = layout.query_starts is not None
-    out = q.new_empty(q.shape)
+    out = empty(q, q.shape)
     if out.numel() == 0 or k.numel() == 0 or sequences * queries == 0:
         return out.zero_()
 
@@ -76,8 +78,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
     splits = 1 if packed else layout.splits or (_splits(card, programs, reach) if decoding else 1)
     target, log_totals = out, None
     if splits > 1:
-        target = q.new_empty(*q.shape[:3], splits, head_dim, dtype=torch.float32)
-        log_totals = q.new_empty(target.shape[:4], dtype=torch.float32)
+        target = empty(q, (*q.shape[:3], splits, head_dim), torch.float32)
+        log_totals = empty(q, target.shape[:4], torch.float32)
 
     cap = "none" if not scoring.softcap else "capped"
     if 0 < scoring.softcap <= _BOUNDED_CAP and q.dtype != torch.float16:  # float16 weights would overflow

@@ -1,5 +1,6 @@
 """Launching, and the arithmetic that needs care in Triton's interpreter."""
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+
+from .. import plans
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -28,11 +31,11 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:
     # Triton launches on the current device, wherever the tensors are.
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            kernel[grid](*args, **options)
-    else:
-        kernel[grid](*args, **options)
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
+        compiled = kernel[grid](*args, **options)
+        if plans.is_noting() and not INTERPRETED.value:  # a compiled kernel takes every argument, by position
+            plans.note(compiled[(*grid, 1, 1)[:3]], (*args, *(options[name] for name in kernel.arg_names[len(args) :])))
 
 
 @functools.cache

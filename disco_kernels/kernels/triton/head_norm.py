@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layer import Norm
+from ..plans import planned
 from ..qkv import NONE, Epilogue, FlatEpilogue, Outputs
 from .common import launch, narrow, pointer_at
 
@@ -48,6 +49,7 @@ def _kernel(
     _heads(k + row * KV_HEADS * 2 * HALF, k_out + row * KV_HEADS * 2 * HALF, k_norm, c, s, KV_HEADS, KV_BLOCK, HALF)
 
 
+@planned
 def norm_and_rotate(q: Tensor, k: Tensor, norms: tuple[Norm, Norm], epilogue: Epilogue, out: Outputs) -> None:
     """``q`` and ``k`` are laid out as ``out``'s are, and may be the same tensors."""
     (batch, tokens, heads, head_dim), kv_heads = q.shape, k.shape[-2]

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layer import Norm
+from ..plans import empty, planned
 from .common import launch, narrow
 
 
@@ -34,9 +35,10 @@ def _add_norm_kernel(
     tl.store(out + at, y, mask=inside)
 
 
+@planned
 def add_norm(stream: Tensor, update: Tensor | None, before: Norm | None, after: Norm) -> Tensor:
     """Adds ``before(update)`` to the contiguous ``stream`` in place, and returns ``after(stream)``."""
-    out, hidden = stream.new_empty(stream.shape), stream.shape[-1]
+    out, hidden = empty(stream, stream.shape), stream.shape[-1]
     width = triton.next_power_of_2(hidden)
     launch(
         _add_norm_kernel, (stream.numel() // hidden,), stream.device,
@@ -60,9 +62,10 @@ def _gate_kernel(
     tl.store(out + at, narrow(y, out.dtype.element_ty), mask=inside)
 
 
+@planned
 def gate(gates: Tensor, up: Tensor, activation: str) -> Tensor:
     """``activation(gates) * up``."""
-    out, width = gates.new_empty(gates.shape), gates.shape[-1]
+    out, width = empty(gates, gates.shape), gates.shape[-1]
     grid = gates.numel() // width, triton.cdiv(width, 2048)
     tensors = gates.contiguous(), up.contiguous(), out
     launch(_gate_kernel, grid, out.device, *tensors, ACTIVATION=activation, WIDTH=width, BLOCK=2048, num_warps=8)

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..cards import Card, card_of, is_aligned
+from ..plans import planned
 from ..qkv import NONE, Epilogue, FlatEpilogue, OptionalTriple, Outputs, Triple
 from .common import Tile, as_rows, launch, placeholder
 from .qkv_kernels import project_kernel
@@ -48,6 +49,7 @@ def choose_tile(card: Card, x: Tensor, weights: Triple, head_dim: int) -> Tile:
     )
 
 
+@planned
 def qkv_steer(
     x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, out: Outputs, tile: Tile | None = None
 ) -> None:
@@ -62,6 +64,7 @@ def qkv_steer(
     _launch(tile, card, [*operands, *strides], x.shape[-1], biases, epilogue, out)
 
 
+@planned
 def steer_and_rotate(projected: Triple, epilogue: Epilogue, out: Outputs) -> None:
     """The epilogue alone. ``out`` may be ``projected`` itself."""
     sources = [as_rows(tensor) for tensor in projected]

@@ -1,0 +1,146 @@
+"""Makes a GPU launcher cheap to call again with tensors of the same shapes, as each layer of a model does.
+
+Working out tiles, strides and the compiled variant takes several times as long as a launch. All of it follows from
+the arguments' shapes, strides, dtypes and alignment, so it is noted on the first call. Later calls fill in
+addresses.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+_MOST_PLANS = 256  # of one launcher; a growing cache brings a new shape with each token
+_SCALARS = frozenset((int, float, bool, str, type(None)))
+
+
+class _Notes(threading.local):
+    launches: list[tuple[Callable[..., Any], Sequence[Any]]] | None = None
+    allocated: list[Tensor]
+
+
+_NOTES = _Notes()
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """How a planned launcher allocates."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if _NOTES.launches is not None:
+        _NOTES.allocated.append(tensor)
+    return tensor
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle, as Triton reads it, because making a Stream object takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_noting() -> bool:
+    return _NOTES.launches is not None
+
+
+def note(run: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    """Says that ``run`` repeats the launch just made, given these arguments with an address for each tensor,
+    and a ``stream``."""
+    if _NOTES.launches is not None:
+        _NOTES.launches.append((run, arguments))
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., Any]
+    arguments: list[Any]
+    places: list[tuple[int, int | None, int]]  # an argument, the place in it if it is a tuple, and which address
+
+
+class _Plan(NamedTuple):
+    device: int
+    allocations: list[tuple[torch.Size, torch.dtype]]
+    launches: list[_Launch]
+    result: int | None  # among the allocations
+
+    def __call__(self, like: Tensor, addresses: list[int]) -> Tensor | None:
+        allocated, stream = [], current_stream(self.device)
+        for shape, dtype in self.allocations:
+            allocated.append(tensor := like.new_empty(*shape, dtype=dtype))
+            addresses.append(tensor.data_ptr())
+        for run, template, places in self.launches:
+            arguments = template.copy()
+            for at, inner, source in places:
+                group = arguments[at]
+                arguments[at] = (
+                    addresses[source] if inner is None else (*group[:inner], addresses[source], *group[inner + 1 :])
+                )
+            run(*arguments, stream=stream)
+        return None if self.result is None else allocated[self.result]
+
+
+def planned(launcher: Launcher) -> Launcher:
+    """For a launcher that reads no tensor's values, allocates with ``empty``, and returns such a tensor or nothing."""
+    plans: dict[tuple[Any, ...], _Plan | None] = {}
+
+    @functools.wraps(launcher)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if options:
+            return launcher(*arguments, **options)
+        tensors: list[Tensor] = []
+        described: list[Any] = []
+        _describe(arguments, tensors, described)
+        addresses = list(map(Tensor.data_ptr, tensors))
+        key = *described, *map((15).__and__, addresses)  # kernels are compiled for their pointers' alignment
+        plan = plans.get(key)
+        if plan is not None and plan.device == torch.cuda.current_device():
+            return plan(tensors[0], addresses)
+        if key in plans or len(set(addresses)) < len(addresses):  # a launch's address must have just one source
+            return launcher(*arguments)
+        launches: list[Any] = []
+        allocated: list[Tensor] = []
+        _NOTES.launches, _NOTES.allocated = launches, allocated
+        try:
+            result = launcher(*arguments)
+        finally:
+            _NOTES.launches, _NOTES.allocated = None, []
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        plans[key] = _plan_of(launches, tensors, allocated, result)
+        return result
+
+    return cast(Launcher, call)
+
+
+def _describe(values: Sequence[Any], tensors: list[Tensor], described: list[Any]) -> None:
+    for value in values:
+        if type(value) in _SCALARS:
+            described.append(value)
+        elif not isinstance(value, tuple):
+            tensors.append(value)
+            described += value.shape, value.stride(), value.dtype, value.get_device()
+        elif _SCALARS.issuperset(map(type, value)):
+            described.append(value)
+        else:
+            _describe(value, tensors, described)
+
+
+def _plan_of(launches: list[Any], given: list[Tensor], allocated: list[Tensor], result: Any) -> _Plan | None:
+    """None if a launch took anything but scalars and those tensors, such as a copy or a TMA descriptor."""
+    sources = {tensor.data_ptr(): number for number, tensor in enumerate((*given, *allocated))}
+    steps = []
+    for run, arguments in launches:
+        step = _Launch(run, [], [])
+        for at, argument in enumerate(arguments):
+            grouped, fixed = isinstance(argument, tuple), []
+            for inner, value in enumerate(argument if grouped else (argument,)):
+                if isinstance(value, Tensor) and value.data_ptr() in sources:
+                    step.places.append((at, inner if grouped else None, sources[value.data_ptr()]))
+                elif type(value) not in _SCALARS and not (isinstance(value, Tensor) and value.numel() == 0):
+                    return None
+                fixed.append(0 if isinstance(value, Tensor) else value)
+            step.arguments.append(tuple(fixed) if grouped else fixed[0])
+        steps.append(step)
+    if not steps:
+        return None
+    returned = None if result is None else [id(tensor) for tensor in allocated].index(id(result))
+    return _Plan(max(given[0].get_device(), 0), [(t.shape, t.dtype) for t in allocated], steps, returned)
