@@ -1,6 +1,5 @@
-"""The models that are timed, and the usual way to steer them: forward hooks."""
+"""The models that are timed, and their inputs."""
 
-import copy
 import functools
 import itertools
 
@@ -44,31 +43,6 @@ def load(name, layers=None):
     )  # fmt: skip
     with DEVICE:
         return AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation=attention).eval()
-
-
-def twin(model):
-    """Other modules on the same weights, so that contenders differ in nothing else."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def random_steering(model):
-    config = model.config
-    heads = {"q": config.num_attention_heads, "v": config.num_key_value_heads}
-    return dk.Steering({s: 0.1 * torch.randn(config.num_hidden_layers, n, config.head_dim) for s, n in heads.items()})
-
-
-def with_hooks(model, steering, strength=None):
-    """A twin with hooks. ``strength`` is a list whose one entry, ``[rows, 1, 1]``, can be swapped between calls."""
-    model = twin(model)
-    for index, layer in enumerate(model.model.layers):
-        for space, vectors in steering.vectors.items():
-            offset = vectors[index].flatten().to(DEVICE, DTYPE)
-            getattr(layer.self_attn, f"{space}_proj").register_forward_hook(
-                (lambda _, __, y, o=offset: y + o)
-                if strength is None
-                else (lambda _, __, y, o=offset: torch.addcmul(y, strength[0], o))
-            )
-    return model
 
 
 def prompts(batch, tokens):

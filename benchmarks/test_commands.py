@@ -5,7 +5,8 @@ import subprocess
 import sys
 import time
 
-from benchmarks.peers import SMOLLM, load, random_steering
+from benchmarks.hooks import random_steering
+from benchmarks.peers import SMOLLM, load
 
 LOADING = (
     "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T;"

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import disco_kernels as dk
-from benchmarks.peers import SHAPES, SMOLLM, load, random_steering
+from benchmarks.hooks import random_steering
+from benchmarks.peers import SHAPES, SMOLLM, load
 from disco_kernels.files import flush
 
 

@@ -10,12 +10,8 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts, random_steering, twin, with_hooks
-
-
-def exactly(new, ids):
-    lengths = {"max_new_tokens": new, "min_new_tokens": new}
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0, **lengths}
+from benchmarks.hooks import exactly, random_steering, twin, with_hooks
+from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts
 
 
 def ours(model, arguments, steering=None, **strengths):

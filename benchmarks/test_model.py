@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, MODELS, ON_GPU, UNTUNED, load, prompts, random_steering, twin, with_hooks
+from benchmarks.hooks import random_steering, twin, with_hooks
+from benchmarks.peers import DEVICE, MODELS, ON_GPU, UNTUNED, load, prompts
 
 
 def compare(race, model, call):

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts, random_steering, twin, with_hooks
-from benchmarks.test_generate import exactly
+from benchmarks.hooks import exactly, random_steering, twin, with_hooks
+from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts
 
 SECONDS = 5 if ON_GPU else 30
 

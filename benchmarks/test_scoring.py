@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, MODELS, load, prompts, random_steering, twin, with_hooks
+from benchmarks.hooks import random_steering, twin, with_hooks
+from benchmarks.peers import DEVICE, MODELS, load, prompts
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,7 +11,8 @@ import torch
 from transformers import AutoTokenizer
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, SMOLLM, load, random_steering, twin, with_hooks
+from benchmarks.hooks import random_steering, twin, with_hooks
+from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, SMOLLM, load
 from disco_kernels.tuning.examples import encode
 from disco_kernels.tuning.scorers import after
 
