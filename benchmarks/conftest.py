@@ -6,7 +6,7 @@ import datetime
 import pytest
 import torch
 
-from benchmarks.peers import DEVICE, DTYPE
+from benchmarks.peers import DEVICE, DTYPE_NAME
 from benchmarks.publish import RESULTS, publish
 from disco_kernels.ops.selfcheck import describe_machine
 from disco_kernels.timing import Race
@@ -37,9 +37,15 @@ def _fresh():
 
 
 @pytest.fixture
-def report(request):
+def dtype():
+    """What a row is filed under. A benchmark that chooses its own dtypes overrides this."""
+    return DTYPE_NAME
+
+
+@pytest.fixture
+def report(request, dtype):
     """Adds a figure to this benchmark's rows."""
-    machine = describe_machine(DEVICE) | {"dtype": str(DTYPE).removeprefix("torch."), "date": datetime.date.today()}
+    machine = describe_machine(DEVICE) | {"dtype": dtype, "date": datetime.date.today()}
 
     def add(contender, seconds, spread=0.0, note="", role="beside", ratio=(1.0, 0.0)):
         row = {"case": request.node.name.removeprefix("test_"), "contender": contender, "role": role, "note": note}

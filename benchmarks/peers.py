@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import torch
 from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig
@@ -10,7 +11,8 @@ import disco_kernels as dk
 from disco_kernels.ops import selfcheck
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+DTYPE_NAME = os.environ.get("DISCO_DTYPE", "bfloat16")  # what from_pretrained loads these models in
+DTYPE = getattr(torch, DTYPE_NAME)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = DEVICE.type == "cuda"
 MODELS = ["llama-8b", "gemma-9b"] if ON_GPU else ["smollm"]

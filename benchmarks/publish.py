@@ -14,6 +14,7 @@ from disco_kernels.report.drawing import BLUE, GREEN, GREY, ORANGE, VERMILION, h
 RESULTS = Path(__file__).with_name("results")
 DOCS = Path(__file__).parents[1] / "docs"
 CARDS = ("H100", "A100", "A6000")
+DTYPES = ("bfloat16", "float16", "float32")
 OVERHEADS = {"one head": BLUE, "all heads": GREEN, "unsteered again": GREY, "hooks": VERMILION}
 
 
@@ -22,12 +23,12 @@ def rows_of(path):
 
 
 def cases():
-    """Each device's cases, each with its contenders' rows."""
+    """The cases of each device and dtype, the default dtype first, each with its contenders' rows."""
     found = defaultdict(lambda: defaultdict(dict))
     for path in sorted(RESULTS.glob("*.csv")):
         for row in rows_of(path):
-            found[row["device"]][f"{path.stem}: {row['case']}"][row["contender"]] = row
-    return found
+            found[row["device"], row["dtype"]][f"{path.stem}: {row['case']}"][row["contender"]] = row
+    return {key: found[key] for key in sorted(found, key=lambda key: (key[0], DTYPES.index(key[1])))}
 
 
 def duration(row):
@@ -42,7 +43,9 @@ def duration(row):
 
 
 def table(header, rows):
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+    """Nothing, if there are no rows."""
+    lines = [header, ["---"] * len(header), *rows] if rows else []
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
 def duels(own):
@@ -55,7 +58,7 @@ def duels(own):
 def peer_table(own):
     reasons, rows = json.loads((RESULTS / "reasons.json").read_text(encoding="utf-8")), []
     for name, ours, peer in duels(own):
-        where = f"{ours['device']}: {name}"  # a reason holds only for the device it was measured on
+        where = f"{ours['device']}, {ours['dtype']}: {name}"  # a reason holds only where it was measured
         ratio, margin = float(peer["ratio"]), float(peer["margin"])
         remark = f"{ours['note']} against {peer['note']}" if "GB extra" in ours["note"] else ""
         if round(ratio, 2) < 1:
@@ -85,18 +88,21 @@ def command_table(own):
     return table(["Command", "Time"], [[name, duration(row)] for name, row in rows.items()])
 
 
-def slug(device):
-    return re.sub(r"\W+", "-", device).lower()
+def slug(device, dtype):
+    return re.sub(r"\W+", "-", f"{device} {dtype}").lower()
 
 
 def sections():
     found = cases()
-    missing = [card for card in CARDS if not any(card in device for device in found)]
-    parts = {"cards": f"Measured: {', '.join(found)}. **Not measured: {', '.join(missing) or 'none'}.**"}
+    devices = list(dict.fromkeys(device for device, _ in found))
+    missing = [card for card in CARDS if not any(card in device for device in devices)]
+    parts = {"cards": f"Measured: {', '.join(devices)}. **Not measured: {', '.join(missing) or 'none'}.**"}
     for part, make in ("peers", peer_table), ("overhead", overhead_table), ("commands", command_table):
         plot = "" if part == "commands" else f"![{part}](plots/{part}-{{}}.svg)\n\n"
         parts[part] = "\n\n".join(
-            f"### {device}\n\n{plot.format(slug(device))}{make(own)}" for device, own in found.items()
+            f"### {', '.join(where)}\n\n{plot.format(slug(*where))}{text}"
+            for where, own in found.items()
+            if (text := make(own))
         )
     return parts
 
@@ -113,7 +119,7 @@ def save(figure, name):
     figure.savefig(DOCS / "plots" / f"{name}.svg", metadata={"Date": None})
 
 
-def plot_peers(device, own):
+def plot_peers(where, own):
     ranked = sorted((float(peer["ratio"]), name) for name, _, peer in duels(own))
     figure = Figure((7.5, 0.8 + 0.17 * len(ranked)), layout="constrained")
     axes = figure.subplots()
@@ -124,10 +130,10 @@ def plot_peers(device, own):
     axes.set_xticks([0.25, 0.5, 1, 2, 4, 8], ["0.25", "0.5", "1", "2", "4", "8"])
     axes.minorticks_off()
     axes.grid(axis="x")
-    save(figure, f"peers-{slug(device)}")
+    save(figure, f"peers-{slug(*where)}")
 
 
-def plot_overhead(device, own):
+def plot_overhead(where, own):
     found, figure = overheads(own), Figure((7.5, 3.6), layout="constrained")
     axes = figure.subplots()
     for shift, (contender, colour) in enumerate(OVERHEADS.items()):
@@ -140,7 +146,7 @@ def plot_overhead(device, own):
     axes.set_ylabel("time added, %")
     axes.grid(axis="y")
     figure.legend(loc="outside upper center", ncols=4)
-    save(figure, f"overhead-{slug(device)}")
+    save(figure, f"overhead-{slug(*where)}")
 
 
 def plot_lenses():
@@ -160,9 +166,11 @@ def publish():
     (DOCS / "benchmarks.md").write_text(page(), encoding="utf-8")
     with house_style():
         plot_lenses()
-        for device, own in cases().items():
-            plot_peers(device, own)
-            plot_overhead(device, own)
+        for where, own in cases().items():
+            if any(duels(own)):
+                plot_peers(where, own)
+            if overheads(own):
+                plot_overhead(where, own)
 
 
 if __name__ == "__main__":

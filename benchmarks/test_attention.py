@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, ON_GPU, SHAPES, UNTUNED
+from benchmarks.peers import DEVICE, DTYPE, DTYPE_NAME, ON_GPU, SHAPES, UNTUNED
 from disco_kernels.ops.selfcheck import attention_inputs, eager_attention
 
 SOFTCAPS = {name: 50.0 for name in SHAPES if "gemma" in name}
@@ -68,7 +68,7 @@ def test_decode(race, name, batch, tokens):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float16"] if ON_GPU else ["float32"])
+@pytest.mark.parametrize("dtype", ["float16"] if ON_GPU else [DTYPE_NAME])
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 777, 777), (3, 1, 1501)])
 @pytest.mark.parametrize("name", UNTUNED)
 def test_untuned(race, name, batch, queries, keys, dtype):

@@ -6,25 +6,26 @@ import sys
 import time
 
 from benchmarks.hooks import random_steering
-from benchmarks.peers import SMOLLM, load
+from benchmarks.peers import DTYPE_NAME, SMOLLM, load
 
 LOADING = (
     "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T;"
-    f"M.from_pretrained('{SMOLLM}', dtype='float32'), T.from_pretrained('{SMOLLM}')"
+    f"M.from_pretrained('{SMOLLM}', dtype='{DTYPE_NAME}'), T.from_pretrained('{SMOLLM}')"
 )
+MODEL = f"--model {SMOLLM} --dtype {DTYPE_NAME}"
 COMMANDS = [
     "--help",
     "info s.safetensors",
     "check --tokens 1",
     "demo",
-    "estimate pairs.csv --model MODEL -o e.safetensors",
-    "search pairs.csv --model MODEL -o t.safetensors --quick --method disco-v --scorer choice --max-new-tokens 2",
-    "evaluate pairs.csv s.safetensors --model MODEL --answers 0",
-    "generate s.safetensors Hello --model MODEL --max-new-tokens 16",
-    "lens Hello --model MODEL",
-    "lens train pairs.csv --model MODEL -o lens.safetensors --steps 1 --batch-tokens 16",
-    "lens diagnose pairs.csv --model MODEL --tokens 16 --window 16",
-    "export s.safetensors --model MODEL -o out",
+    "estimate pairs.csv MODEL -o e.safetensors",
+    "search pairs.csv MODEL -o t.safetensors --quick --method disco-v --scorer choice --max-new-tokens 2",
+    "evaluate pairs.csv s.safetensors MODEL --answers 0",
+    "generate s.safetensors Hello MODEL --max-new-tokens 16",
+    "lens Hello MODEL",
+    "lens train pairs.csv MODEL -o lens.safetensors --steps 1 --batch-tokens 16",
+    "lens diagnose pairs.csv MODEL --tokens 16 --window 16",
+    f"export s.safetensors --model {SMOLLM} -o out",
 ]
 
 
@@ -56,7 +57,7 @@ def test_commands(report, tmp_path):
         name = " ".join(
             word for word in command.split()[:2] if word == command.split()[0] or word in ("train", "diagnose")
         )
-        runs[name] = python("-m", "disco_kernels", *command.replace("MODEL", SMOLLM).split(), folder=tmp_path)
+        runs[name] = python("-m", "disco_kernels", *command.replace("MODEL", MODEL).split(), folder=tmp_path)
     for name, run in runs.items():
         began = time.perf_counter()
         run()

@@ -22,7 +22,7 @@ def model_for(name, tokens):
         return load(name, None if ON_GPU or tokens < 64 else 4 if tokens <= 512 else 1)
     config = load(name, 1).config
     narrow = {"hidden_size": 192, "intermediate_size": 512, "num_attention_heads": 3, "num_key_value_heads": 1}
-    return AutoModelForCausalLM.from_config(type(config)(**config.to_dict() | narrow)).eval()
+    return AutoModelForCausalLM.from_config(type(config)(**config.to_dict() | narrow), dtype=DTYPE).eval()
 
 
 def compare(race, model, call, hooks=True, seconds=SECONDS):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import disco_kernels as dk
-from benchmarks.peers import DEVICE, DTYPE, ON_GPU, SHAPES, UNTUNED
+from benchmarks.peers import DEVICE, DTYPE, DTYPE_NAME, ON_GPU, SHAPES, UNTUNED
 from disco_kernels.kernels.cards import card_of
 from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
 from disco_kernels.ops.selfcheck import qkv_inputs
@@ -71,7 +71,7 @@ def test_tiles(race, shape, tokens):
     race({" ".join(map(str, tile)): over(calls, qkv.qkv_steer, tile=tile) for tile in tiles}, calls=LAYERS, beside=[""])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"] if ON_GPU else ["float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"] if ON_GPU else [DTYPE_NAME])
 @pytest.mark.parametrize("tokens", [1, 7, 333, 3001] if ON_GPU else [1, 7, 333])
 @pytest.mark.parametrize("shape", UNTUNED)
 def test_untuned(race, shape, tokens, dtype):
