@@ -82,4 +82,4 @@ def test_untuned(race, name, batch, queries, keys, dtype):
         return F.scaled_dot_product_attention(*heads_first, is_causal=queries > 1, enable_gqa=True)
 
     label, peer = ("eager", eager_attention) if name in SOFTCAPS else ("SDPA", sdpa)
-    race({"auto": lambda: dk.ops.flash_attn_func(**inputs), label: lambda: peer(**inputs)}, 7, seconds=2)
+    race({"auto": lambda: dk.ops.flash_attn_func(**inputs), label: lambda: peer(**inputs)}, 7, seconds=1)

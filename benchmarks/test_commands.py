@@ -43,7 +43,7 @@ def test_import(race):
         "Transformers alone": model,
         "import disco_kernels alone": "import disco_kernels",
     }
-    race({name: python("-c", code) for name, code in sources.items()}, 3, graphs=False, beside=("Transf", "import"))
+    race({name: python("-c", code) for name, code in sources.items()}, 2, graphs=False, beside=("Transf", "import"))
 
 
 def test_commands(report, tmp_path):

@@ -9,12 +9,14 @@ import disco_kernels as dk
 from benchmarks.hooks import random_steering, twin, with_hooks
 from benchmarks.peers import DEVICE, MODELS, ON_GPU, UNTUNED, load, prompts
 
+ROUNDS, SECONDS = (9, 10) if ON_GPU else (5, 3)
+
 
 def compare(race, model, call):
     steering, steered = random_steering(model), dk.patch(twin(model))
     with dk.steer(steered, steering, q=1.0, v=1.0):
         models = {"steered": steered, "hooks": with_hooks(model, steering)}
-        race({label: lambda m=m: call(m) for label, m in models.items()}, 9, graphs=False, seconds=10)
+        race({label: lambda m=m: call(m) for label, m in models.items()}, ROUNDS, graphs=False, seconds=SECONDS)
 
 
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 4096), (16, 448)] if ON_GPU else [(1, 13), (1, 333), (7, 45)])
@@ -75,4 +77,4 @@ def test_libraries(race, name):
         "steering-vectors": lambda: inside(theirs.apply(model), model),
         "pyvene": lambda: intervenable({"input_ids": ids}, unit_locations={"base": list(range(ids.shape[1]))}),
     }
-    race(contenders, 9, graphs=False, seconds=10)
+    race(contenders, ROUNDS, graphs=False, seconds=SECONDS)

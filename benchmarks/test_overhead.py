@@ -10,7 +10,7 @@ import disco_kernels as dk
 from benchmarks.hooks import exactly, random_steering, twin, with_hooks
 from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, prompts
 
-SECONDS = 5 if ON_GPU else 30
+SECONDS = 5 if ON_GPU else 15
 
 
 def model_for(name, tokens):
@@ -25,7 +25,7 @@ def model_for(name, tokens):
     return AutoModelForCausalLM.from_config(type(config)(**config.to_dict() | narrow), dtype=DTYPE).eval()
 
 
-def compare(race, model, call, hooks=True, seconds=SECONDS):
+def compare(race, model, call, hooks=True):
     steering = random_steering(model)
     one_head = dk.Steering(
         steering.vectors, {s: torch.arange(m.numel()).view_as(m) == 0 for s, m in steering.masks.items()}
@@ -37,7 +37,7 @@ def compare(race, model, call, hooks=True, seconds=SECONDS):
         for label, each in ("one head", one_head), ("all heads", steering):
             blocks.enter_context(dk.steer(models[label], each, q=1.0, v=1.0))
         contenders = {label: lambda m=m: call(m) for label, m in models.items()}
-        race(contenders, 5, graphs=False, beside=models, bases={"hooks": "no hooks"}, seconds=seconds)
+        race(contenders, 5, graphs=False, beside=models, bases={"hooks": "no hooks"}, seconds=SECONDS)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 512, 4096, 32768])
@@ -65,7 +65,7 @@ def test_decode(race, name, context):
             layer.keys = layer.values = keys
         each.model(token, None, None, caches[each])
 
-    compare(race, model, step, seconds=SECONDS * (3 if context == 1 else 1))  # steering's share is largest there
+    compare(race, model, step)
 
 
 @pytest.mark.parametrize("rows", [1, 100 if ON_GPU else 7])

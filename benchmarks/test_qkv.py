@@ -79,4 +79,4 @@ def test_untuned(race, shape, tokens, dtype):
     layers = [qkv_inputs(SHAPES[shape], tokens, DEVICE, getattr(torch, dtype)) for _ in range(count)]
     flat = [each | {name: each[name].flatten().to(each["x"]) for name in ("q_offset", "v_offset")} for each in layers]
     contenders = {"auto": over(layers, dk.ops.qkv_steer), "hooks": over(flat, hooks)}
-    race(contenders | {"compiled hooks": over(flat, torch.compile(hooks, dynamic=False))}, 7, count, seconds=2)
+    race(contenders | {"compiled hooks": over(flat, torch.compile(hooks, dynamic=False))}, 7, count, seconds=1)
