@@ -2,14 +2,15 @@
 
 import csv
 import datetime
+import time
 
 import pytest
 import torch
 
 from benchmarks.peers import DEVICE, DTYPE_NAME
 from benchmarks.publish import RESULTS, publish
+from benchmarks.steps import StepRace
 from disco_kernels.ops.selfcheck import describe_machine
-from disco_kernels.timing import Race
 
 COLUMNS = [
     "case", "contender", "role", "seconds", "spread", "ratio", "margin", "note", "device", "dtype", "torch", "triton",
@@ -20,6 +21,12 @@ ROWS = {}
 
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="write the figures to benchmarks/results/ and the docs")
+    parser.addoption("--smoke", action="store_true", help="run two rounds of each case, to see that it works")
+
+
+def pytest_configure(config):
+    if config.getoption("record") and config.getoption("smoke"):
+        raise pytest.UsageError("--smoke has too few rounds for --record")
 
 
 def pytest_collection_modifyitems(items):
@@ -57,7 +64,7 @@ def report(request, dtype):
 
 
 @pytest.fixture
-def race(benchmark, report):
+def race(benchmark, report, pytestconfig):
     """Ours goes first, and the rest are peers unless ``beside`` names them: variants of ours, and limits.
 
     Each contender makes ``calls`` calls, and ``note`` turns seconds into a rate. Ratios are to the first contender,
@@ -65,9 +72,12 @@ def race(benchmark, report):
     """
 
     def run(contenders, rounds=25, calls=1, graphs=True, note=lambda seconds: "", beside=(), bases=None, seconds=0):
-        timer, first = Race(contenders, DEVICE, graphs), next(iter(contenders))
+        timer, first = StepRace(contenders, DEVICE, graphs), next(iter(contenders))
+        if pytestconfig.getoption("smoke"):
+            rounds, seconds = 2, 0
+        began = time.perf_counter()
         benchmark.pedantic(timer.round, rounds=rounds)
-        for _ in range(min(2000, int(seconds / sum(timing.seconds for timing in timer.results().values()))) - rounds):
+        for _ in range(min(2000, int(seconds * rounds / (time.perf_counter() - began))) - rounds):
             timer.round()
         for name, timing in timer.results().items():
             benchmark.extra_info[name] = each = timing.seconds / calls

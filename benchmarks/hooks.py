@@ -36,5 +36,3 @@ def with_hooks(model, steering, strength=None):
 def exactly(new, ids):
     lengths = {"max_new_tokens": new, "min_new_tokens": new}
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0, **lengths}
-
-

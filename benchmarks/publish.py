@@ -48,25 +48,65 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
+def best_peer(rows):
+    return min((row for row in rows.values() if row["role"] == "peer"), key=lambda r: float(r["ratio"]), default=None)
+
+
 def duels(own):
-    """Each case that has a peer: its name, our row, and the best peer's."""
+    """Each case that has a peer and no table of its own: its name, our row, and the best peer's."""
     for name, rows in own.items():
-        if peers := [row for row in rows.values() if row["role"] == "peer"]:
-            yield name, next(iter(rows.values())), min(peers, key=lambda row: float(row["ratio"]))
+        if not name.startswith("headline") and (peer := best_peer(rows)):
+            yield name, next(iter(rows.values())), peer
+
+
+def speed_up(row):
+    return f"{float(row['ratio']):.2f}x ± {float(row['margin']):.2f}"
+
+
+def why_slower(name, peer):
+    """Nothing, unless the peer is faster."""
+    ratio, reasons = float(peer["ratio"]), json.loads((RESULTS / "reasons.json").read_text(encoding="utf-8"))
+    if round(ratio, 2) >= 1:
+        return ""
+    where = f"{peer['device']}, {peer['dtype']}: {name}"  # a reason holds only where it was measured
+    why = next((text for pattern, text in reasons.items() if fnmatch.fnmatch(where, pattern)), None)
+    return f"**Slower.** {why}" if why else "Within the noise." if ratio + float(peer["margin"]) >= 1 else "**Slower.**"
 
 
 def peer_table(own):
-    reasons, rows = json.loads((RESULTS / "reasons.json").read_text(encoding="utf-8")), []
+    rows = []
     for name, ours, peer in duels(own):
-        where = f"{ours['device']}, {ours['dtype']}: {name}"  # a reason holds only where it was measured
-        ratio, margin = float(peer["ratio"]), float(peer["margin"])
-        remark = f"{ours['note']} against {peer['note']}" if "GB extra" in ours["note"] else ""
-        if round(ratio, 2) < 1:
-            why = next((text for pattern, text in reasons.items() if fnmatch.fnmatch(where, pattern)), None)
-            remark = f"**Slower.** {why}" if why else "Within the noise." if ratio + margin >= 1 else "**Slower.**"
-        speed = f"{ratio:.2f}x ± {margin:.2f}"
-        rows.append([f"`{name}`", duration(ours), f"{peer['contender']}, {duration(peer)}", speed, remark])
+        memory = f"{ours['note']} against {peer['note']}" if "GB extra" in ours["note"] else ""
+        remark = why_slower(name, peer) or memory
+        rows.append([f"`{name}`", duration(ours), f"{peer['contender']}, {duration(peer)}", speed_up(peer), remark])
     return table(["Case", "Ours", "Best peer", "Speed-up", ""], rows)
+
+
+def headlines(owns, test):
+    """A headline test's cases in all dtypes: each one's name, its parameters, and its rows."""
+    for own in owns:
+        for name, rows in own.items():
+            if found := re.fullmatch(rf"headline: {test}\[(.*)]", name):
+                yield name, found[1].split("-"), rows
+
+
+def headline_table(owns):
+    found, lines = list(headlines(owns, "speed")), []
+    others = {label: row["role"] for *_, rows in found for label, row in rows.items() if row["role"] != "ours"}
+    columns = sorted(others, key=lambda label: others[label] != "peer")
+    for name, (size, dtype, kind, shape), rows in found:
+        ratios = (speed_up(rows[label]) if label in rows else "" for label in columns)
+        case = f"{kind}, {shape.replace('x', ' x ')}"
+        lines.append([size, dtype, case, duration(rows["dk.generate"]), *ratios, why_slower(name, best_peer(rows))])
+    return table(["SmolLM2", "dtype", "Case, rows x prompt", "Ours", *columns, ""], lines)
+
+
+def memory_table(owns):
+    lines = [
+        [*model, rows["ours"]["note"], rows["hooks"]["note"], f"{1 / float(rows['hooks']['ratio']) - 1:+.1%}"]
+        for _, model, rows in headlines(owns, "memory")
+    ]
+    return table(["SmolLM2", "dtype", "Ours", "Hooks", "Ours against hooks"], lines)
 
 
 def overheads(own):
@@ -103,6 +143,12 @@ def sections():
             f"### {', '.join(where)}\n\n{plot.format(slug(*where))}{text}"
             for where, own in found.items()
             if (text := make(own))
+        )
+    for part, make in ("headline", headline_table), ("memory", memory_table):
+        parts[part] = "\n\n".join(
+            f"### {device}\n\n{text}"
+            for device in devices
+            if (text := make(own for where, own in found.items() if where[0] == device))
         )
     return parts
 
