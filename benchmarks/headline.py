@@ -67,6 +67,7 @@ def hooks(model, steering):
 
 def peak_resident_bytes(engine, size, dtype):
     model = load(size, dtype)
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak, since converting to float32 would set it
     with {"ours": ours, "hooks": hooks}[engine](model, random_steering(model)) as contenders:
         for case in CASES[size]:
             next(iter(contenders.values()))(case.ids(), SHORT + case.steps if case.steps else 1)

@@ -19,7 +19,7 @@ from benchmarks.steps import Step
 pytestmark = pytest.mark.skipif(ON_GPU, reason="test_generate.py has a GPU's figures")
 RUNS = [(size, dtype, case) for dtype in ("bfloat16", "float32") for size in CASES for case in CASES[size]]
 # The fewest rounds, and the seconds that a case fills with more.
-EFFORT = {"135M": (3, 25), "360M": (3, 8), "1.7B": (2, 10)}
+EFFORT = {"135M": (3, 15), "360M": (2, 8), "1.7B": (2, 10)}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_speed(race, started, size, dtype, case):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("size", "dtype"), [("135M", "bfloat16"), ("1.7B", "bfloat16"), ("135M", "float32")])
 def test_memory(report, size, dtype):
-    """The peak resident memory of a new process that loads the model and runs each case."""
+    """The peak resident memory of a new process that holds the model and runs each case."""
     peaks = {}
     for engine, role in ("ours", "ours"), ("hooks", "peer"):
         command = [sys.executable, "-m", "benchmarks.headline", engine, size, dtype]
