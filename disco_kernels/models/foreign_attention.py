@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..steering.spaces import QKV_SPACES
 from .families import cache_in
 from .forward_pass import KEYWORD, ForwardPass
 
-_INSIDE = (*QKV_SPACES, "head_out")
+_OUTPUTS = {"q": "q_proj", "k": "k_proj", "v": "v_proj", "attn_out": "o_proj"}
 
 
 class _Calls(threading.local):
@@ -30,8 +29,8 @@ def set_hooked(attention: Any, hooked: bool) -> None:
             attention.register_forward_hook(_leave, always_call=True),
             attention.o_proj.register_forward_pre_hook(functools.partial(_before_output, attention), prepend=True),
             *(
-                getattr(attention, f"{space}_proj").register_forward_hook(functools.partial(_steer, attention, space))
-                for space in QKV_SPACES
+                getattr(attention, name).register_forward_hook(functools.partial(_steer, attention, space))
+                for space, name in _OUTPUTS.items()
             ),
         ]
 
@@ -58,14 +57,13 @@ def _before_output(attention: Any, projection: Any, args: tuple[Tensor]) -> Tens
     return _steer(attention, "head_out", projection, (), args[0])
 
 
-def _leave(attention: Any, args: Any, output: Any) -> Any:
+def _leave(attention: Any, args: Any, output: Any) -> None:
     call = _CALLS.open.pop(attention, None)
     if call is None or output is None:  # it has raised
-        return None
+        return
     (current, reached), position = call, attention.disco_position
-    if missed := [space for space in _INSIDE if space not in reached and current.uses((space,))]:
+    if missed := [space for space in (*_OUTPUTS, "head_out") if space not in reached and current.uses((space,))]:
         raise ValueError(
             f"{missed[0]!r} cannot be reached: another library has replaced the forward of layer {position}'s "
             "attention with one that does not call its projections"
         )
-    return current.at("attn_out", position, output[0]), *output[1:]

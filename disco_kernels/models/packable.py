@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..ops.backends import KERNEL_DTYPES
+from ..ops.backends import KERNEL_DTYPES, obstacle
 from ..ops.choice import MAX_HEAD_DIM
 from . import decoder_hooks
 from .families import Family, attentions_of, find_decoder, home_of, is_causal
@@ -14,7 +14,7 @@ from .layer import STEERED_LAYERS
 from .obstacles import Obstacle, machine_obstacles
 from .plain import forward_of, has_global_hooks, is_original, uncompiled
 from .probes import computes_stock, unembeds_as_stock
-from .sharding import works_in_lockstep
+from .sharding import is_sharded
 from .unembedding import final_softcap
 
 _NO_REMEDY = "This kind of model always runs through its own forward."
@@ -50,7 +50,7 @@ def _in_kind(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] 
 def _in_placement(model: nn.Module, decoder: Any) -> tuple[str, str] | None:
     core, (device, dtype) = unwrapped(model), home_of(decoder)
     backend, block = decoder.disco_state.backend, decoder.disco_state.block
-    spread = any(parameter.device != device for parameter in core.parameters()) or works_in_lockstep(core)
+    spread = any(parameter.device != device or is_sharded(parameter) for parameter in core.parameters())
     if spread or device.type not in ("cpu", "cuda"):
         return "the model is not on one CPU or CUDA device", "Put it on one, if it fits."
     if dtype not in KERNEL_DTYPES or core.get_input_embeddings().weight.dtype != dtype:
@@ -62,8 +62,9 @@ def _in_placement(model: nn.Module, decoder: Any) -> tuple[str, str] | None:
     # On a GPU, only our Triton kernel reads the paged cache without making the host wait.
     if backend == "flash-attn":
         return "the model is patched with backend='flash-attn'", "Patch it with backend='auto'."
-    missing = next(machine_obstacles(backend, device, dtype), None) if device.type == "cuda" else None
-    return missing[1:] if missing is not None and "CUDA" not in missing.lost else None
+    if device.type == "cuda" and (backend == "torch" or obstacle("triton", device, dtype)):
+        return next(machine_obstacles(backend, device, dtype))[1:]
+    return None
 
 
 def _in_code(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] | None:

@@ -15,7 +15,7 @@ from ..ops.layer import ACTIVATIONS
 from .families import Family, activation_of
 from .plain import forward_of, is_original, is_written_as
 
-_SCALES = (1e-3, 1.0, 30.0, 1e3)  # one for each token: small enough to feel an epsilon, large enough to meet a clamp
+_SCALES = (1e-3, 1.0, 30.0, 1e3)  # small enough to feel an epsilon, large enough to meet a clamp
 _HUB_VERDICTS: dict[tuple[type, Any], bool] = {}
 
 
@@ -31,7 +31,7 @@ def computes_stock(module: nn.Module, family: Family, device: torch.device, dtyp
         return _HUB_VERDICTS[key]
     if key[1] is None or (found := _definition(module, family)) is None:
         return False
-    x = _inputs((2, len(_SCALES), found[0]), device, dtype)
+    x = _inputs(found[0], device, dtype)
     verdict = _agree(lambda: module.forward(x.clone()), lambda: found[1](x), dtype)
     if from_hub:
         _HUB_VERDICTS[key] = verdict
@@ -64,8 +64,8 @@ def rotates_as_stock(family: Family, head_dim: int, device: torch.device, dtype:
     own = type(function).__module__ == family.source.__name__ or is_written_as(function, "apply_rotary_pos_emb")
     if own and is_written_as(family.source.rotate_half, "rotate_half"):
         return True
-    x = _inputs((1, len(_SCALES), 2, head_dim), device, dtype)
-    angles = _inputs((1, len(_SCALES), head_dim // 2), device, torch.float32)
+    x = _inputs(2 * head_dim, device, dtype).unflatten(2, (2, head_dim))
+    angles = _inputs(head_dim // 2, device, torch.float32)[:1]
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
 
     def theirs() -> Tensor:
@@ -79,8 +79,8 @@ def unembeds_as_stock(model: Any, softcap: float, device: torch.device, dtype: t
     """For a causal language model whose ``forward`` has been replaced, as by one that fuses the loss."""
     if (forward := forward_of(model)) is None:
         return False
-    hidden = _inputs((1, len(_SCALES), model.config.hidden_size), device, dtype)
-    ids = torch.arange(len(_SCALES), device=device)[None]
+    hidden = _inputs(model.config.hidden_size, device, dtype)
+    ids = torch.arange(len(_SCALES), device=device).repeat(len(_SCALES), 1)
 
     def decoder(input_ids: Tensor, **arguments: Any) -> Any:
         if input_ids is not ids or any(isinstance(value, Tensor) for value in arguments.values()):
@@ -96,10 +96,11 @@ def unembeds_as_stock(model: Any, softcap: float, device: torch.device, dtype: t
     return _agree(lambda: forward(shell, input_ids=ids, return_dict=True).logits, stock, dtype)
 
 
-def _inputs(shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """``[batch, tokens, ...]``. The user's random generator is left alone."""
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-    return (x.movedim(1, -1) * torch.tensor(_SCALES, device="cpu")).movedim(-1, 1).contiguous().to(device, dtype)
+def _inputs(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """``[batch, tokens, width]``, with every scale in each row and at each position."""
+    count, generator = len(_SCALES), torch.Generator().manual_seed(0)  # the user's generator is left alone
+    scales = torch.tensor([_SCALES[row:] + _SCALES[:row] for row in range(count)], device="cpu")
+    return (torch.randn(count, count, width, generator=generator, device="cpu") * scales[..., None]).to(device, dtype)
 
 
 @torch.no_grad()

@@ -316,3 +316,13 @@ def test_the_flash_attn_backend(family, side):
         plain, truth = model(**inputs).logits[real], model.float()(**inputs).logits[real]
     with dk.steer(dk.patch(model.half(), "flash-attn"), steering, q=1.0, v=0.5):
         assert_as_accurate(model(**inputs).logits[real], plain, truth.double(), 3)
+
+
+@every_family
+def test_attention_maps_carry_gradients(family):
+    @torch.enable_grad()
+    def gradient(model):
+        out = model(tokens(2, 6), output_attentions=True)
+        return torch.autograd.grad(out.logits[:, -1, 3].sum(), out.attentions)
+
+    assert_same(gradient(dk.patch(tiny_model(family))), gradient(tiny_model(family)))

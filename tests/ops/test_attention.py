@@ -390,3 +390,9 @@ class TestRealShapes:
         out = ops.flash_attn_func(q, k, k, **options, backend=backend)
         assert torch.cuda.max_memory_allocated() - before <= 2.1 * q.nbytes
         assert_right(out[0, -2:, :1], [(q[0, -2:, :1], k[0, :, :1], k[0, :, :1])], options)
+
+
+def test_the_window_may_be_a_tensor():
+    q, k, v = normal(3, 1, 8, 2, 16)
+    out = ops.flash_attn_func(q, k, v, window_size=torch.tensor([3, 1]))
+    assert_right(out, [(q[0], k[0], v[0])], {"window_size": (3, 1)})

@@ -144,3 +144,33 @@ def test_a_model_that_would_feel_padding_gets_none_and_needs_no_head():
     assert_same(together[0], alone["v"][0])
     with pytest.raises(ValueError, match="language-model head"):
         dk.answer_log_probabilities(model, sequences, [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("space", "path", "is_input"),
+    [
+        ("residual", "layers.0", False),
+        ("residual", "layers.1", True),
+        ("attn_out", "layers.0.self_attn", False),
+        ("head_out", "layers.0.self_attn.o_proj", True),
+        ("mlp_in", "layers.0.mlp", True),
+        ("mlp_out", "layers.0.mlp", False),
+        ("v", "layers.0.self_attn.v_proj", False),
+    ],
+)
+def test_activations_include_the_users_hooks(space, path, is_input):
+    model, ids, seen = tiny_model(), tokens(1, 5), []
+
+    def by_position(x):
+        seen.append(x * torch.arange(x.shape[1], device=x.device)[:, None])
+        return seen[-1]
+
+    module = model.model.get_submodule(path)
+    if is_input:
+        module.register_forward_pre_hook(lambda _, x: (by_position(x[0]), *x[1:]))
+    else:
+        module.register_forward_hook(lambda _, __, y: (by_position(y[0]), y[1]) if type(y) is tuple else by_position(y))
+    with torch.no_grad():
+        model(ids)
+    ((_, found),) = dk.last_token_activations(model, ids, [space])
+    assert_same(found[space][0, 0].flatten(), seen[0][0, -1])

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from .native import buffer, empty, launch
-from .sizes import BLOCK_N, PANEL, VECTOR
+from .sizes import PANEL, VECTOR
 
-_STREAMED_ROWS = 5  # more rows than this share each weight better across the lanes of a vector
-_PROGRAM_BYTES = 2**18  # of weights: long enough for the hardware to prefetch, short enough to even out the threads
+_STREAMED_ROWS = 6  # more rows than this share each weight better across the lanes of a vector
+# A stream of weights takes a while to get up to speed, so a thread's share is cut up only if it is large. Pieces even
+# out cores of unlike speed.
+_PROGRAM_BYTES = 2**21
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
@@ -21,13 +23,13 @@ def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
         packed = empty((rows + VECTOR - 1 & -VECTOR, depth + VECTOR - 1 & -VECTOR), x, torch.float32)
         launch("pack", -(-rows // PANEL), source, rows, depth, buffer(packed))
     widths = [weight.shape[0] for weight in weights]
-    span = min(_PROGRAM_BYTES // (depth * x.element_size()), sum(widths) // (4 * torch.get_num_threads()))
-    span = span & -BLOCK_N or span & -VECTOR or VECTOR
+    total, threads = sum(widths), torch.get_num_threads()
+    work = total * depth * x.element_size() * (1 + rows // 32)
+    span = -(-total // (threads * max(1, min(work // (threads * _PROGRAM_BYTES), 16)))) + VECTOR - 1 & -VECTOR
     outputs = [empty((*outer, width), x) for width in widths]
     biases = [None if bias is None else bias.contiguous() for bias in biases]
-    programs, parts = 0, [0] * 15
+    parts = [0] * 15
     for i, (weight, width, bias, out) in enumerate(zip(weights, widths, biases, outputs, strict=True)):
         parts[5 * i : 5 * i + 5] = buffer(weight), weight.stride(0), width, buffer(bias), buffer(out)
-        programs += -(-width // span)
-    launch("linear", programs if rows else 0, source, rows, depth, buffer(packed), span, *parts)
+    launch("linear", -(-total // span) if rows and total else 0, source, rows, depth, buffer(packed), span, *parts)
     return outputs

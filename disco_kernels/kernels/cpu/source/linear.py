@@ -2,8 +2,9 @@
 
 from ..sizes import BLOCK_N, PANEL
 from .simd import LANES, advance, fma, function, get, load, prefetch, put_one, store, total, vector
-from .tile import TILE_LANES, TILE_ROWS, copy_words, is_paired, lanes_for, multiply, turn, whole_vectors
+from .tile import TILE_LANES, TILE_ROWS, copy_words, dot_pairs, is_paired, lanes_for, multiply, turn, whole_vectors
 
+_AHEAD = 6144  # bytes; the hardware stops prefetching at the end of each page
 _DEPTH = 1024  # words of a row that are copied to scratch at once
 
 
@@ -24,19 +25,20 @@ def pack(program: int, scratch: int, x: int, rows: int, depth: int, packed: int)
 @function
 def _stream(x: int, rows: int, depth: int, weight: int, pitch: int, count: int, sums: int) -> None:
     """For a few rows, where memory sets the pace: lanes run along the weights."""
-    for n in range(0, count, 4):
-        w0, w1 = advance(weight, n * pitch), advance(weight, min(n + 1, count - 1) * pitch)
-        w2, w3 = advance(weight, min(n + 2, count - 1) * pitch), advance(weight, min(n + 3, count - 1) * pitch)
+    paired = is_paired(x, depth)
+    for n in range(count):
+        w = advance(weight, n * pitch)
         for row in range(rows):
-            s0 = s1 = s2 = s3 = vector(0)
-            for i in range(0, depth, LANES):
-                for line in range(0, 4 * LANES, 16):
-                    prefetch(advance(w0, 4 * (pitch + i) + line) + 2048)
-                given = load(advance(x, row * depth), i, depth)
-                s0, s1 = fma(load(w0, i, depth), given, s0), fma(load(w1, i, depth), given, s1)
-                s2, s3 = fma(load(w2, i, depth), given, s2), fma(load(w3, i, depth), given, s3)
-            for j, each in enumerate((s0, s1, s2, s3)):
-                put_one(sums, row * BLOCK_N + n + j, total(each))
+            given, even, odd = advance(x, row * depth), vector(0), vector(0)
+            if paired:
+                for i in range(0, depth // 2, LANES):
+                    prefetch(w + 4 * i + _AHEAD)
+                    even, odd = odd, dot_pairs(get(w - 1, i), get(given - 1, i), even)
+            else:
+                for i in range(0, depth, LANES):
+                    prefetch(advance(w, i) + _AHEAD)
+                    even, odd = odd, fma(load(w, i, depth), load(given, i, depth), even)
+            put_one(sums, row * BLOCK_N + n, total(even + odd))
 
 
 @function
@@ -73,16 +75,17 @@ def linear(
     weight_1: int, pitch_1: int, width_1: int, bias_1: int, out_1: int,
     weight_2: int, pitch_2: int, width_2: int, bias_2: int, out_2: int,
 ) -> None:  # fmt: skip
-    """A program takes ``span`` rows of one weight. ``packed`` is the result of ``pack``, if that has run."""
-    sums, spare = scratch, scratch + 4 * BLOCK_N * TILE_LANES
+    """A program takes ``span`` rows of the weights, end to end. ``packed`` is what ``pack`` made, if it has run."""
+    start, sums, spare = program * span, scratch, scratch + 4 * BLOCK_N * TILE_LANES
     words = whole_vectors(depth // 2 if is_paired(x, depth) else depth)
     for weight, pitch, width, bias, out in (
         (weight_0, pitch_0, width_0, bias_0, out_0),
         (weight_1, pitch_1, width_1, bias_1, out_1),
         (weight_2, pitch_2, width_2, bias_2, out_2),
     ):
-        for n in range(program * span, min(program * span + span, width) if program >= 0 else program * span, BLOCK_N):
-            count, block = min(width - n, span, BLOCK_N), advance(weight, n * pitch)
+        stop = min(start + span, width)
+        for n in range(max(start, 0), stop, BLOCK_N):
+            count, block = min(stop - n, BLOCK_N), advance(weight, n * pitch)
             for first in range(0, rows, TILE_LANES):
                 if packed:
                     _tiles(packed + 4 * first * words, lanes_for(rows - first), depth, block, pitch, count, sums, spare)
@@ -90,4 +93,4 @@ def linear(
                     _stream(x, rows, depth, block, pitch, count, sums)
                 at, some = advance(out, first * width + n), min(rows - first, TILE_LANES)
                 _finish(at, width, sums, some, count, advance(bias, n) if bias else 0)
-        program -= (width + span - 1) // span
+        start -= width

@@ -14,11 +14,11 @@ from .simd import (
     F32,
     FLOATS,
     HAS_BFLOAT16_DOT,
-    I32,
     I64,
     LANES,
     REGISTERS,
     WORDS,
+    Vector,
     call,
     fetch_ahead,
     function,
@@ -30,7 +30,7 @@ from .simd import (
     put,
     splat,
     transpose,
-)  # fmt: skip
+)
 
 # A tile's sums take three quarters of the registers.
 TILE_ROWS = REGISTERS // 4
@@ -38,11 +38,17 @@ TILE_LANES = 3 * LANES
 _RUN = 192  # words that are summed before they join the total, so that rounding errors grow slowly
 
 
-def _step(builder: Any, paired: bool, word: Any, column: Any, sums: Any) -> Any:
-    if not paired:
-        return multiply_add(builder, splat(builder, word), column, sums)
-    operands = splat(builder, builder.bitcast(word, I32)), builder.bitcast(column, WORDS)
+def _add_products(builder: Any, paired: bool, a: Any, b: Any, sums: Any) -> Any:
+    if not (paired and HAS_BFLOAT16_DOT):
+        return multiply_add(builder, a, b, sums)
+    operands = builder.bitcast(a, WORDS), builder.bitcast(b, WORDS)
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *operands)
+
+
+@instruction
+def dot_pairs(builder: Any, a: Vector, b: Vector, sums: Vector) -> Vector:
+    """``fma`` for paired words: each lane gains the products of both its pairs."""
+    return _add_products(builder, True, a, b, sums)
 
 
 def _tile(builder: Any, vectors: int, paired: bool, arguments: tuple[Any, ...]) -> None:
@@ -56,9 +62,9 @@ def _tile(builder: Any, vectors: int, paired: bool, arguments: tuple[Any, ...]) 
         columns = [builder.load(pointer(builder, b, start, F32, FLOATS), align=4) for start in starts]
         fetch_ahead(builder, builder.add(ahead, builder.mul(loop.index, I64(4 * TILE_ROWS))))
         for i, row in enumerate(rows):
-            word = builder.load(builder.gep(row, [along]), align=2)
+            word = splat(builder, builder.load(builder.gep(row, [along]), align=2))
             for column, each in zip(columns, sums[i * vectors :], strict=False):
-                builder.store(_step(builder, paired, word, column, builder.load(each)), each)
+                builder.store(_add_products(builder, paired, word, column, builder.load(each)), each)
     with builder.if_then(accumulate):
         for place, each in zip(places, sums, strict=True):
             builder.store(builder.fadd(builder.load(each), builder.load(place, align=4)), each)
