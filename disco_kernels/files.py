@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import platformdirs
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
@@ -80,7 +79,9 @@ def replacing(path: Path, sweep: bool = True) -> Iterator[Path]:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("DISCO_CACHE") or platformdirs.user_cache_dir("disco_kernels"))
+    """Beside PyTorch's and Hugging Face's, by default."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "disco_kernels")
+    return Path(os.environ.get("DISCO_CACHE") or default).expanduser()
 
 
 def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:

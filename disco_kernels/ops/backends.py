@@ -67,7 +67,7 @@ def _numba_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def _numba_failure() -> str | None:
     try:
         native.library()
-    except (OSError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return str(error)
     return None
 

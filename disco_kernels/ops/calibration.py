@@ -36,7 +36,8 @@ class Calibration(NamedTuple):
 def calibration(dtype: torch.dtype) -> Calibration:
     """Measured once for each machine and number of threads, so that every run rounds in the same way."""
     kernels = not obstacle("numba", torch.device("cpu"), dtype)
-    setting = f"{native.fingerprint()}-{torch.__version__}-{dtype}-{torch.get_num_threads()}-{kernels}"
+    machine = native.fingerprint() if kernels else torch.backends.cpu.get_cpu_capability()
+    setting = f"{machine}-{torch.__version__}-{dtype}-{torch.get_num_threads()}.json"
     rows, long_attention = json.loads(
         cached_bytes(f"timed-{setting}", lambda: json.dumps(_measure(dtype, kernels)).encode())
     )
@@ -45,7 +46,7 @@ def calibration(dtype: torch.dtype) -> Calibration:
 
 def forget() -> None:
     """Makes the next process, and this one if it has chosen nothing yet, measure again."""
-    for path in cache_folder().glob(f"timed-{native.fingerprint()}-*[!k]"):
+    for path in cache_folder().glob("timed-*.json"):
         path.unlink(missing_ok=True)
 
 

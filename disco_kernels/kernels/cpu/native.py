@@ -21,11 +21,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from llvmlite import binding
 from torch import Tensor
 
 from ...files import cached_bytes
-from . import processor
 from .sizes import COUNTER_WORDS, SCRATCH_BYTES
 
 DTYPES = (torch.bfloat16, torch.float32)
@@ -37,6 +35,8 @@ _END = array("q", [*_COUNTER, 0])
 @functools.cache
 def fingerprint() -> str:
     """Changes with the kernels, their compiler and the processor."""
+    from . import processor
+
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     digest = hashlib.sha256(repr((versions, processor.NAME, processor.FEATURES)).encode())
     for path in sorted(_FOLDER.rglob("*.py")):
@@ -58,6 +58,10 @@ def _compile() -> bytes:
 
 class _Library:
     def __init__(self) -> None:
+        from llvmlite import binding  # only here, so that a process that uses just a GPU never loads LLVM
+
+        from . import processor
+
         openmp = ctypes.CDLL(torch._C.__file__)  # finds the symbols of the libraries that PyTorch has loaded
         if not hasattr(openmp, "GOMP_parallel"):
             raise RuntimeError("this build of PyTorch has no OpenMP thread pool for the kernels to run on")
