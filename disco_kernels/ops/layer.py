@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -50,6 +51,10 @@ def linears(x: Tensor, weights: Weights, biases: Biases, backend: str, graphed: 
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """``F.linear``, for any arguments."""
+    alike = all(each is None or (each.dtype, each.device) == (x.dtype, x.device) for each in (weight, bias))
+    if not alike or weight.shape[1:] != x.shape[-1:] or torch.is_autocast_enabled(x.device.type):
+        return F.linear(x, weight, bias)
     return linears(x, (weight,), (bias,), backend)[0]
 
 

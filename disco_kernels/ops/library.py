@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("disco_kernels", "DEF")
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))  # a subclass may keep its values anywhere
 
 
 def needs_gradients(*arguments: Any) -> bool:
@@ -18,7 +18,9 @@ def needs_gradients(*arguments: Any) -> bool:
 
 def is_observed(x: Tensor, *others: Any) -> bool:
     """Whether PyTorch must see each step of a call on ``x``: to compile, trace, transform or differentiate it."""
-    if is_compiling() or type(x) not in _ORDINARY or (torch.is_grad_enabled() and needs_gradients(x, *others)):
+    if is_compiling() or type(x) not in _ORDINARY or not _ORDINARY.issuperset(map(type, others)):
+        return True
+    if torch.is_grad_enabled() and needs_gradients(x, *others):
         return True
     transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     return transformed or _C._is_tracing() or (_C._len_torch_dispatch_stack() > 0 and x.is_cpu)
