@@ -141,6 +141,7 @@ class TensorFormat:
     version: int
     fields: tuple[str, ...]  # stored as JSON
     constants: Mapping[str, str] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()  # fields that older files lack, which are then None
 
     @property
     def kind(self) -> str:
@@ -161,7 +162,7 @@ class TensorFormat:
         if not overwrite:
             self.check_replaceable(path)
         metadata = {"kind": self.kind, "format_version": str(self.version), **self.constants}
-        metadata |= {name: json.dumps(fields[name]) for name in self.fields}
+        metadata |= {name: json.dumps(fields[name]) for name in (*self.fields, *self.optional)}
         copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         with replacing(path) as partial:
             save_file(copies, partial, metadata)
@@ -176,9 +177,9 @@ class TensorFormat:
             raise FileNotFoundError(f"there is no {self.noun} file at {path}")
         try:
             with safe_open(path, "pt") as opened:
-                metadata = opened.metadata() or {}
+                metadata = dict.fromkeys(self.optional, "null") | (opened.metadata() or {})
                 self._check_header(path, metadata)
-                yield opened, {name: json.loads(metadata[name]) for name in self.fields}
+                yield opened, {name: json.loads(metadata[name]) for name in (*self.fields, *self.optional)}
         except (SafetensorError, KeyError, RecursionError, json.JSONDecodeError) as error:
             raise ValueError(f"{path} is not a {self.noun} file, or is cut short or damaged: {error}") from error
 

@@ -171,3 +171,14 @@ def tiny_tokenizer(template=LLAMA_TEMPLATE, adds_bos=True):
         core.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
     names = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<eos>"}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
+
+
+def with_lora(model, *names):
+    """A PEFT model with a random adapter of each name. The first is active."""
+    import peft
+
+    config = peft.LoraConfig(r=2, lora_alpha=4, init_lora_weights=False, target_modules=["q_proj", "up_proj"])
+    adapted = peft.get_peft_model(model, config, names[0])
+    for name in names[1:]:
+        adapted.add_adapter(name, config)
+    return adapted.eval()

@@ -6,6 +6,7 @@ import io
 import signal
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -39,8 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         if options.traceback:
-            raise
-        _say("error", error)
+            _print_error(traceback.format_exc().rstrip())
+        else:
+            _say("error", error)
         return 1
 
 
@@ -54,4 +56,10 @@ def _ending_as_on_ctrl_c() -> Iterator[None]:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"disco-kernels: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    _print_error(f"disco-kernels: {kind}: {' '.join(str(message).split())}")
+
+
+def _print_error(text: str) -> None:
+    from .terminal import harmless
+
+    print(harmless(text), file=sys.stderr)

@@ -2,20 +2,30 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from .files import add_force_argument, add_pairs_arguments, check_outputs, read_pairs
 from .info import print_summary
-from .shared import add_json_argument, add_model_arguments, leads, load_model, under_torchrun
+from .shared import (
+    add_json_argument,
+    add_model_arguments,
+    add_template_argument,
+    leads,
+    load_model,
+    template_arguments,
+    under_torchrun,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pairs_arguments(parser)
     add_model_arguments(parser, required=True)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the steering file to write")
-    parser.add_argument("--spaces", nargs="+", default=["q", "v"], metavar="SPACE", help="or all (default: q v)")
+    parser.add_argument("--spaces", nargs="+", action="extend", metavar="SPACE", help="or all (default: q v)")
     parser.add_argument(
         "--validation", type=float, default=0.5, metavar="SHARE", help="held out for accuracy; may be 0 (default: 0.5)"
     )
+    add_template_argument(parser)
     add_force_argument(parser)
     add_json_argument(parser)
 
@@ -28,10 +38,9 @@ def run(options: argparse.Namespace) -> int:
     training, validation = pairs.split(1 - options.validation, options.seed) if options.validation else (pairs, None)
     import disco_kernels as dk
 
-    spaces = dk.SPACES if options.spaces == ["all"] else options.spaces
-    steering = dk.estimate(
-        *load_model(options), training, validation=validation, spaces=spaces, distributed=under_torchrun()
-    )
+    spaces = dk.SPACES if options.spaces == ["all"] else options.spaces or ["q", "v"]
+    settings: dict[str, Any] = {"template_arguments": template_arguments(options), "distributed": under_torchrun()}
+    steering = dk.estimate(*load_model(options), training, validation=validation, spaces=spaces, **settings)
     if not leads():
         return 0
     check_outputs(options, [options.output], [])

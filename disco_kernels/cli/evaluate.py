@@ -5,8 +5,16 @@ import dataclasses
 import json
 
 from .files import add_pairs_arguments, load_steering, read_pairs
+from .own_model import load_own_model
 from .scoring import add_scorer_arguments, print_evaluation, scorers_of
-from .shared import add_json_argument, add_model_arguments, leads, load_model, model_name, under_torchrun
+from .shared import (
+    add_json_argument,
+    add_model_arguments,
+    add_template_argument,
+    leads,
+    template_arguments,
+    under_torchrun,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("steerings", nargs="+", help="steering files or Hub ids that store their strengths")
     add_model_arguments(parser)
     parser.add_argument("--answers", type=int, default=100, help="prompts to measure degradation on (default: 100)")
+    add_template_argument(parser)
     add_scorer_arguments(parser)
     add_json_argument(parser)
 
@@ -26,10 +35,12 @@ def run(options: argparse.Namespace) -> int:
         [load_steering(options, p) for p in options.steerings],
         scorers_of(options),
     )
-    model, tokenizer = load_model(options, model_name(options, steerings[0]))
+    model, tokenizer = load_own_model(options, steerings)
     length = {"max_new_tokens": options.max_new_tokens} if options.max_new_tokens else {}
     settings = {"answered_pairs": options.answers, "distributed": under_torchrun(), **length, **scorers}
-    evaluation = dk.evaluate(model, tokenizer, steerings, pairs, **settings)
+    evaluation = dk.evaluate(
+        model, tokenizer, steerings, pairs, template_arguments=template_arguments(options), **settings
+    )
     if not leads():
         return 0
     if options.json:

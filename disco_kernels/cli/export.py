@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 
 from .files import add_force_argument, add_strength_argument, check_outputs, read_steering
-from .shared import add_json_argument, console, model_name
+from .own_model import check_model, model_name
+from .shared import add_json_argument, console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +32,11 @@ def run(options: argparse.Namespace) -> int:
         steering.save_gguf(output, skip_first_layer=options.skip_first_layer, overwrite=True)
     else:
         from ..models import export
+        from ..models.exports.sources import source_of
 
-        export(model_name(options, steering), steering, output, adapter=options.adapter)
+        source = source_of(model_name(options, [steering]))
+        check_model(options, [steering], source.identity)
+        export(source, steering, output, adapter=options.adapter)
     if options.json:
         print(json.dumps({"output": str(output), "strengths": steering.strengths}))
     else:

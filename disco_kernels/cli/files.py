@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .shared import leads
+from .shared import leads, one_each
 
 if TYPE_CHECKING:
     from ..data import Pairs
@@ -37,9 +38,13 @@ def _strength(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like v=0.5") from None
 
 
-def add_strength_argument(parser: argparse.ArgumentParser) -> None:
+def add_strength_argument(parser: argparse.ArgumentParser, more: str = "") -> None:
     parser.add_argument(
-        "--strength", type=_strength, action="append", metavar="SPACE=NUMBER", help="in place of the stored strengths"
+        "--strength",
+        type=_strength,
+        action="append",
+        metavar="SPACE=NUMBER",
+        help=f"in place of the stored strengths{more}",
     )
 
 
@@ -55,10 +60,28 @@ def load_steering(options: argparse.Namespace, name: str) -> Steering:
 
 def read_steering(options: argparse.Namespace) -> Steering:
     """With the strengths to use stored in it."""
+    return _at(options, load_steering(options, options.steering), one_each("--strength", options.strength))
+
+
+def read_sweep(options: argparse.Namespace) -> list[Steering]:
+    """The same, once for each value of a space that ``--strength`` repeats."""
+    columns: dict[str, list[float]] = {}
+    for space, value in options.strength or ():
+        columns.setdefault(space, []).append(value)
+    count = max(map(len, columns.values()), default=1)
+    if any(len(column) not in (1, count) for column in columns.values()):
+        raise ValueError(f"--strength must give each space one value or {count}, not {columns}")
     steering = load_steering(options, options.steering)
-    steering = steering.at(**dict(options.strength)) if options.strength else steering
+    return [_at(options, steering, {s: c[row % len(c)] for s, c in columns.items()}) for row in range(count)]
+
+
+def _at(options: argparse.Namespace, steering: Steering, strengths: dict[str, float]) -> Steering:
+    if strengths:
+        return steering.at(**strengths)
     if not steering.strengths:
         raise ValueError(f"{options.steering} stores no strengths: pass some, such as --strength v=0.5")
+    if not any(steering.strengths.values()):
+        warnings.warn(f"{options.steering} stores strength 0, so it steers nothing without --strength", stacklevel=1)
     return steering
 
 

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from .files import add_force_argument, add_strength_argument, check_outputs, read_steering
 from .lens_options import add_lens_arguments, lens_files, lenses_of
-from .shared import add_json_argument, add_model_arguments, console, load_model, model_name, print_table
+from .own_model import load_own_model
+from .shared import (
+    add_json_argument,
+    add_model_arguments,
+    add_template_argument,
+    console,
+    print_table,
+    template_arguments,
+)
 
 if TYPE_CHECKING:
     from ..report.grids import Grid
@@ -22,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the text to read")
     add_model_arguments(parser)
     parser.add_argument("--chat", action="store_true", help="put the prompt in the model's chat template")
+    add_template_argument(parser)
     parser.add_argument("--steering", help="a steering file or Hub id: show the steered run beside the unsteered")
     add_strength_argument(parser)
     parser.add_argument("--heads", type=int, default=8, help="how many of its heads to describe (default: 8)")
@@ -40,6 +49,7 @@ def run(options: argparse.Namespace) -> int:
     for wrong, message in (
         (not options.steering and not options.model, "pass --model"),
         (not options.steering and options.strength, "--strength needs --steering"),
+        (not options.chat and options.template_argument, "--template-argument needs --chat"),
         (options.steering and len(options.lens or ()) > 1, "--steering takes one --lens"),
         (options.top_k < 1 or options.heads < 0, "--top-k must be at least 1, and --heads at least 0"),
     ):
@@ -48,10 +58,12 @@ def run(options: argparse.Namespace) -> int:
     from ..data.prompts import Prompter
     from ..report import lens_page
     from ..report.grids import grids_of
+    from ..tuning.examples import template_arguments_of
 
     steering = read_steering(options) if options.steering else None
-    model, tokenizer = load_model(options, model_name(options, steering))
-    ids = Prompter(tokenizer, chat=options.chat).prompts([options.prompt])[0]
+    model, tokenizer = load_own_model(options, [steering] if steering else [])
+    arguments = template_arguments_of([steering], template_arguments(options)) if options.chat else None
+    ids = Prompter(tokenizer, chat=options.chat, template_arguments=arguments).prompts([options.prompt])[0]
     lenses = lenses_of(options, model, ["logit"])
     tables: Any = []
     readings: Any

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .shared import console, describe_settings, load_model
+from .shared import console, describe_settings, load_model, name_and_value, one_each
 
 if TYPE_CHECKING:
     from ..tuning.evaluation import Evaluation
@@ -28,16 +28,31 @@ def add_scorer_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--judge", metavar="MODEL", help="a local model that judges, degradation included")
     group.add_argument("--judge-url", metavar="URL", help="an OpenAI-compatible endpoint that serves the --judge model")
     group.add_argument("--judge-key-variable", metavar="NAME", help="the environment variable that holds its key")
+    group.add_argument(
+        "--judge-max-tokens", type=int, metavar="N", help="its longest reply, reasoning included (default: 1024)"
+    )
+    group.add_argument(
+        "--judge-parameter",
+        type=name_and_value,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a field of each request, such as reasoning_effort=low, or an argument of a local judge's chat template; "
+        "the value is JSON or text",
+    )
     group.add_argument("--max-new-tokens", type=int, help="the length of generated answers (default: 256; 24 if quick)")
 
 
 def scorers_of(options: argparse.Namespace) -> dict[str, Any]:
     """``scorer`` and ``degradation``, as keyword arguments."""
+    parameters = one_each("--judge-parameter", options.judge_parameter)
+    limit = {} if options.judge_max_tokens is None else {"max_tokens": options.judge_max_tokens}
     for wrong, message in (
         (options.scorer in ("behaviour", "truth") and not options.judge, f"--scorer {options.scorer} needs --judge"),
         ((options.scorer == "behaviour") != bool(options.concept), "--scorer behaviour and --concept go together"),
         (options.primer and options.scorer not in ("choice", "truth"), "--primer needs --scorer choice or truth"),
         (options.judge_url and not options.judge, "--judge-url needs --judge, the model's name at that endpoint"),
+        ((parameters or limit) and not options.judge, "--judge-parameter and --judge-max-tokens need --judge"),
         (options.judge_key_variable and not options.judge_url, "--judge-key-variable needs --judge-url"),
         (
             options.judge_key_variable not in (None, *os.environ),
@@ -52,9 +67,9 @@ def scorers_of(options: argparse.Namespace) -> dict[str, Any]:
     judge: Any = None
     if options.judge_url:
         key = os.environ[options.judge_key_variable] if options.judge_key_variable else None
-        judge = tuning.EndpointJudge(options.judge_url, options.judge, api_key=key)
+        judge = tuning.EndpointJudge(options.judge_url, options.judge, api_key=key, parameters=parameters, **limit)
     elif options.judge:
-        judge = tuning.LocalJudge(*load_model(options, options.judge))
+        judge = tuning.LocalJudge(*load_model(options, options.judge), template_arguments=parameters, **limit)
     scorers: dict[str, Any] = {
         "preference": tuning.Preference,
         "choice": lambda: tuning.MultipleChoice(seed=options.seed, **primer),

@@ -4,10 +4,20 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from .files import add_force_argument, add_pairs_arguments, check_outputs, read_pairs
 from .scoring import add_scorer_arguments, print_evaluation, scorers_of
-from .shared import add_json_argument, add_model_arguments, console, leads, load_model, under_torchrun
+from .shared import (
+    add_json_argument,
+    add_model_arguments,
+    add_template_argument,
+    console,
+    leads,
+    load_model,
+    template_arguments,
+    under_torchrun,
+)
 
 _QUICK_PAIRS = {"training": 128, "validation": 64, "test": 100, "answered": 16}
 
@@ -21,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--method",
         nargs="+",
-        default=["disco-qv"],
+        action="extend",
         help="disco-qv (the default), disco-q, disco-v, keys, caa, iti, post-attn, mlp-in, mlp-out, comm, attn-out, or "
         "all for the paper's ten. With several, the output is the best on validation and each also gets its own file",
     )
@@ -30,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit", type=float, default=0.03, help="the share of answers that may degrade (default: 0.03)"
     )
     parser.add_argument("--quick", action="store_true", help="use fewer pairs, strengths and head counts")
+    add_template_argument(parser)
     add_scorer_arguments(parser)
     add_force_argument(parser)
     add_json_argument(parser)
@@ -45,19 +56,18 @@ def run(options: argparse.Namespace) -> int:
     training, validation, test = (
         p.sample(_QUICK_PAIRS[n], options.seed) if options.quick else p for n, p in parts.items()
     )
-    scorers = scorers_of(options)
-    scorers["distributed"] = under_torchrun()
+    common: dict[str, Any] = {"template_arguments": template_arguments(options), "distributed": under_torchrun()}
+    scorers = scorers_of(options) | common
     import disco_kernels as dk
 
     from ..files import write_atomically
     from ..report import render_report
     from ..tuning.evaluation import ANSWERED_PAIRS
-    from ..tuning.examples import marks
     from ..tuning.methods import PAPER_METHODS, spaces_of
     from ..tuning.procedures import FULL, QUICK
     from ..tuning.scatter import class_scatter
 
-    methods = PAPER_METHODS if options.method == ["all"] else list(dict.fromkeys(options.method))
+    methods = PAPER_METHODS if options.method == ["all"] else list(dict.fromkeys(options.method or ["disco-qv"]))
     spaces = spaces_of(methods)
     files = {method: output.with_suffix(f".{method}{output.suffix}") for method in methods if len(methods) > 1}
     outputs = [output, page, *files.values()]
@@ -65,9 +75,8 @@ def run(options: argparse.Namespace) -> int:
     model, tokenizer = load_model(options)
     read_as = scorers["scorer"].as_letters if options.scorer == "choice" else dk.Pairs
     estimated = dk.estimate(
-        model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces, distributed=under_torchrun()
+        model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces, **common
     )
-    estimated.provenance["seen"] = sorted(marks(training, validation))  # by their own wording, not as lettered
     length = options.max_new_tokens or (QUICK if options.quick else FULL).max_new_tokens
     direction, pick = ("suppress", min) if options.suppress else ("promote", max)
     tuned = dk.search_methods(
@@ -79,7 +88,8 @@ def run(options: argparse.Namespace) -> int:
     if not leads():
         return 0
 
-    winner = pick(tuned, key=lambda method: tuned[method].provenance["search"]["validation_score"])
+    searches = {method: each.provenance["search"] for method, each in tuned.items()}
+    winner = pick(tuned, key=lambda m: (searches[m]["validation_score"], searches[m].get("validation_margin") or 0))
     trials = list({json.dumps(trial): trial for each in tuned.values() for trial in each.trials}.values())
     scatter = class_scatter(model, tokenizer, estimated, read_as(validation.sample(100)))
     results = dataclasses.asdict(evaluation)
@@ -90,7 +100,7 @@ def run(options: argparse.Namespace) -> int:
     for method, path in (*files.items(), (winner, output)):
         tuned[method].save(path, overwrite=True)
     write_atomically(page, html.encode())
-    journal.unlink()
+    journal.unlink(missing_ok=True)
     if options.json:
         print(json.dumps({"method": winner, "files": [str(path) for path in outputs], "evaluation": results}))
     else:

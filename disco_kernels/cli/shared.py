@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
     from rich.console import Console
-
-    from ..steering import Steering
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +24,41 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = False)
     default = "" if required else " (default: the one that the steering was made for)"
     parser.add_argument("--model", required=required, help=f"a model's name or folder{default}")
     add_device_arguments(parser)
+
+
+def name_and_value(text: str) -> tuple[str, Any]:
+    """The value is JSON, or else text."""
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like NAME=VALUE")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def one_each(option: str, given: Iterable[tuple[str, Any]] | None) -> dict[str, Any]:
+    """A repeated option's values by name."""
+    values: dict[str, Any] = {}
+    for name, value in given or ():
+        if name in values:
+            raise ValueError(f"{option} sets {name} twice, to {values[name]} and {value}; here it takes one value")
+        values[name] = value
+    return values
+
+
+def add_template_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--template-argument",
+        type=name_and_value,
+        action="append",
+        metavar="NAME=VALUE",
+        help="for the chat template, such as enable_thinking=true; the value is JSON or text",
+    )
+
+
+def template_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    return one_each("--template-argument", options.template_argument)
 
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
@@ -57,22 +91,19 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def model_name(options: argparse.Namespace, steering: Steering | None) -> str:
-    if not (name := options.model or (steering and steering.model_name)):
-        raise ValueError("the steering does not say which model it is for: pass --model")
-    return str(name)
-
-
 def load_model(options: argparse.Namespace, name: str | None = None) -> tuple[Any, Any]:
     name = name or options.model
     device, dtype = device_and_dtype(options)
     from transformers import AutoModelForCausalLM, AutoTokenizer
-    from transformers.utils import logging
+    from transformers.utils import has_file, logging
 
     if not console().is_terminal:
         logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
-    return model.to(device), AutoTokenizer.from_pretrained(name)
+    # For an adapter, Transformers records the base model's name. The adapter's folder may have no tokenizer.
+    base, model.config.name_or_path = model.config.name_or_path, name
+    own_tokenizer = base == name or has_file(name, "tokenizer_config.json")
+    return model.to(device), AutoTokenizer.from_pretrained(name if own_tokenizer else base)
 
 
 def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
@@ -86,7 +117,7 @@ def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
 
 
 def console() -> Console:
-    """Prints a model's or a user's text as it is, never as markup."""
-    from rich.console import Console
+    """Prints a model's or a user's text as it is, never as markup or escape codes."""
+    from .terminal import PlainConsole
 
-    return Console(markup=False, emoji=False, highlight=False)
+    return PlainConsole()

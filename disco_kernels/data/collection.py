@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
+from .columns import PROMPTS, normal
 from .items import Answered, Item, as_answered, as_item, prompt_key
 from .pairs import Pair
+from .rows import frame_rows, is_frame
 from .splitting import choose_share
 
 T = TypeVar("T")
@@ -24,6 +26,10 @@ class Pairs(Sequence[Pair]):
     _lone: tuple[list[Answered], list[Answered]]
 
     def __init__(self, pairs: Iterable[Pair] = ()) -> None:
+        if is_frame(pairs):
+            from .loading import load_pairs  # which imports this module
+
+            pairs = load_pairs(pairs)
         if isinstance(pairs, Pairs):
             self._items, self._lone = pairs._items, pairs._lone
         else:
@@ -41,10 +47,14 @@ class Pairs(Sequence[Pair]):
 
     @classmethod
     def unpaired(cls, positives: Iterable[Any], negatives: Iterable[Any]) -> "Pairs":
-        """From two lists of texts, of (prompt, answer), or of conversations that end in the assistant's answer."""
+        """From two lists of texts, of (prompt, answer), or of conversations that end in the assistant's answer.
+
+        A DataFrame gives its one column, or its prompt column with the other as the answer.
+        """
         sides = []
         for name, values in (("positives", positives), ("negatives", negatives)):
-            sides.append([as_answered(value, f"{name}[{index}]") for index, value in enumerate(_listed(values, name))])
+            listed = _frame_examples(values, name) if is_frame(values) else _listed(values, name)
+            sides.append([as_answered(value, f"{name}[{index}]") for index, value in enumerate(listed)])
             if not sides[-1]:
                 raise ValueError(f"{name} is empty: both classes need at least one example")
         return match(*sides)
@@ -107,6 +117,10 @@ class Pairs(Sequence[Pair]):
 
         return Pairs.from_items(some(self._items), some(self._lone[0]), some(self._lone[1]))
 
+    def select(self, indices: Iterable[int]) -> "Pairs":
+        """Those items, with all their answers."""
+        return Pairs.from_items(self._items[index] for index in indices)
+
     @overload
     def __getitem__(self, index: int) -> Pair: ...
     @overload
@@ -165,6 +179,19 @@ def _item_key(item: Item) -> str:
 
 def _example_key(example: Answered) -> str:
     return prompt_key(example[0]) or example[1].strip()
+
+
+def _frame_examples(frame: Any, name: str) -> Iterable[Any]:
+    for _, header, cells, _ in frame_rows(frame):
+        is_prompt = [normal(column) in PROMPTS for column in header]
+        if len(cells) == 1:
+            yield cells[0]
+        elif sorted(is_prompt) == [False, True]:
+            yield cells if is_prompt[0] else cells[::-1]
+        else:
+            raise ValueError(
+                f"{name} has the columns {header!r:.200}; keep only the answers, or those and one called 'prompt'"
+            )
 
 
 def _listed(values: Any, name: str) -> Iterable[Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_PROMPTS = ("prompt", "question")
+PROMPTS = ("prompt", "question")
 _ANSWERS = (
     ("positive", "negative"),
     ("positives", "negatives"),
@@ -41,6 +41,7 @@ class Columns(NamedTuple):
     positive: AnswerColumn
     negative: AnswerColumn
     category: int | None
+    system: int | None
     unexplained: list[str]
 
 
@@ -50,7 +51,7 @@ def normal(name: str) -> str:
 
 def count_known(header: Sequence[str], names: Names) -> int:
     """How many of these cells are the name of a column that could be read."""
-    known = {*_PROMPTS, *(name for pair in _ANSWERS for name in pair), *(normal(name) for name in names if name)}
+    known = {*PROMPTS, *(name for pair in _ANSWERS for name in pair), *(normal(name) for name in names if name)}
     return len(known & set(map(normal, header)))
 
 
@@ -81,15 +82,20 @@ def find_columns(header: Sequence[str], names: Names, where: str) -> Columns:
 
     def answers(role: str, side: int) -> AnswerColumn:
         position = choose(role, [pair[side] for pair in _ANSWERS])
+        if position is None and "label" in keys:
+            raise refuse("a table of labelled texts is not read; give each class's texts to Pairs.unpaired")
         if position is None:
             raise refuse(f"no {role} column; call it {role!r} or name it with {role}=")
         best = _BEST.get(keys[position])
         return AnswerColumn(position, best is not None, find(best) if best else None)
 
     positive, negative = answers("positive", 0), answers("negative", 1)
-    prompt, category = choose("prompt", _PROMPTS), choose("category", ["category"])
+    prompt, category = choose("prompt", PROMPTS), choose("category", ["category"])
     if len({prompt, positive.position, negative.position}) < 3:
         raise refuse("the prompt, positive and negative must be different columns")
     used = {positive.position, positive.best, negative.position, negative.best, category}
+    system = None if find("system") in {prompt, *used} else find("system")
     others = [name for at, name in enumerate(header) if at not in used and keys[at] not in _BOOKKEEPING]
-    return Columns(prompt, positive, negative, category, others if prompt is None and names.prompt is None else [])
+    return Columns(
+        prompt, positive, negative, category, system, others if prompt is None and names.prompt is None else []
+    )

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .pairs import Pair, Prompt
+from .cells import unpacked
+from .pairs import Message, Pair, Prompt, as_messages, is_conversation
 
 Answered = tuple[Prompt, str]
 
@@ -25,38 +26,73 @@ def prompt_key(prompt: Prompt) -> str:
         return prompt.strip()
     if len(prompt) == 1 and prompt[0]["role"] == "user":
         return prompt[0]["content"].strip()
-    return json.dumps([[message["role"], message["content"].strip()] for message in prompt])
+    return json.dumps(_turns(prompt))
 
 
 def as_item(value: Any, where: str) -> Item:
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise TypeError(f"{where}: expected Pair(prompt, positive, negative), not {value!r:.80}")
-    positive, negative = as_answer(value[1], where, "positive answer"), as_answer(value[2], where, "negative answer")
+    positive = as_answer(unpacked(value[1], where), where, "positive answer")
+    negative = as_answer(unpacked(value[2], where), where, "negative answer")
     return Item(Pair(as_prompt(value[0], where), positive, negative), (positive,), (negative,))
 
 
 def as_answered(value: Any, where: str) -> Answered:
     """Reads a text, a (prompt, answer), or a conversation that ends in the assistant's answer."""
+    value = unpacked(value, where)
     if isinstance(value, str):
         return "", as_answer(value, where, "text")
-    if _is_conversation(value):
-        *before, last = value
+    if is_conversation(value):
+        *before, last = _copied(value)
         if last["role"] != "assistant":
             raise ValueError(f"{where}: the conversation must end with the assistant, not with {last['role']!r}")
-        return [dict(message) for message in before] or "", as_answer(last["content"], where, "answer")
+        return before or "", as_answer(last["content"], where, "answer")
     if isinstance(value, list | tuple) and len(value) == 2 and not isinstance(value[0], Mapping):
-        return as_prompt(value[0], where), as_answer(value[1], where, "answer")
+        return continuing(as_prompt(value[0], where), as_answered(value[1], where), where)
     raise TypeError(
         f"{where}: expected a text, a (prompt, answer), or messages with a role and text content, not {value!r:.80}"
     )
 
 
 def as_prompt(value: Any, where: str) -> Prompt:
+    value = unpacked(value, where)
     if isinstance(value, str):
         return value
-    if not _is_conversation(value):
+    if not is_conversation(value):
         raise TypeError(f"{where}: a prompt is text or messages with a role and text content, not {value!r:.80}")
-    return [dict(message) for message in value]
+    return _copied(value)
+
+
+def continuing(prompt: Prompt, completion: Answered, where: str) -> Answered:
+    """Puts a prompt before a completion, whose earlier turns may repeat it, in whole or in part, or follow it."""
+    turns, answer = completion
+    if not (prompt and turns):
+        return prompt or turns, answer
+    first, second = as_messages(prompt), as_messages(turns)
+    said, repeated = (_turns(messages) for messages in (first, second))
+    # A completion that opens with the assistant continues the prompt, even if the user says the same thing again.
+    if repeated[0][0] != "assistant":
+        is_excerpt = len(said) == 1 and any(role == said[0][0] and said[0][1] in text for role, text in repeated)
+        if is_excerpt or any(repeated[at : at + len(said)] == said for at in range(len(repeated))):
+            return turns, answer
+        overlap = max(count for count in range(len(said) + 1) if said[len(said) - count :] == repeated[:count])
+        if not overlap and said[-1][0] != "assistant" and repeated[0][0] in ("system", said[-1][0]):
+            raise ValueError(
+                f"{where}: the conversation neither repeats nor continues the prompt {prompt!r:.80}; "
+                'leave the prompt out (prompt="" in load_pairs) to use the conversation alone'
+            )
+        second = second[overlap:]
+    return first + second, answer
+
+
+def _turns(messages: Sequence[Message]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"].strip()) for message in messages]
+
+
+def _copied(messages: Sequence[Message]) -> list[Message]:
+    # Arrow gives each message every field that any message has, as None.
+    filled = [{name: value for name, value in message.items() if value is not None} for message in messages]
+    return [message | {"role": message["role"].strip().lower()} for message in filled]
 
 
 def as_answer(value: Any, where: str, name: str) -> str:
@@ -65,14 +101,3 @@ def as_answer(value: Any, where: str, name: str) -> str:
     if not value.strip():
         raise ValueError(f"{where}: the {name} is empty")
     return value
-
-
-def _is_conversation(value: Any) -> bool:
-    return (
-        isinstance(value, Sequence)
-        and len(value) > 0
-        and all(
-            isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in value
-        )
-    )

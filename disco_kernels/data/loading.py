@@ -1,4 +1,4 @@
-"""Turns a file's rows into `Pairs`."""
+"""Turns a file's or a DataFrame's rows into `Pairs`."""
 
 import os
 import warnings
@@ -6,11 +6,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from .cells import unpacked
 from .collection import Pairs, match
-from .columns import AnswerColumn, Columns, Names, find_columns
-from .items import Answered, Item, as_answered, as_prompt, prompt_key
-from .pairs import Pair
-from .rows import Row, read_rows
+from .columns import AnswerColumn, Columns, Names, find_columns, normal
+from .items import Answered, Item, as_answered, as_prompt, continuing, prompt_key
+from .pairs import Pair, as_messages
+from .rows import Row, frame_rows, is_frame, read_rows
 
 
 class _Skip(Exception):
@@ -18,28 +21,30 @@ class _Skip(Exception):
 
 
 def load_pairs(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Any,
     *,
     prompt: str | None = None,
     positive: str | None = None,
     negative: str | None = None,
     category: str | None = None,
 ) -> Pairs:
-    """Reads examples from a UTF-8 CSV, TSV, JSON or JSON Lines file of up to 256 MiB.
+    """Reads examples from a UTF-8 CSV, TSV, JSON or JSON Lines file of up to 256 MiB, or from a DataFrame.
 
     The keywords name columns that are not recognised by themselves; `prompt=""` and `category=""` say there is none.
     Skipped rows are counted in one warning. Bad content is a ValueError that names the file, row and cause.
     """
-    path, names = Path(path), Names(prompt, positive, negative, category)
+    names = Names(prompt, positive, negative, category)
     for role, name in names._asdict().items():
         if not isinstance(name, str | None):
             raise TypeError(f"{role} must be a column's name, not {name!r}")
+    rows = frame_rows(path) if is_frame(path) else read_rows(Path(path), names)
+    path = "the table" if is_frame(path) else Path(path)
     items: list[Item] = []
     unpaired: tuple[list[Answered], list[Answered]] = ([], [])
     skipped = defaultdict(list)
     layouts: dict[tuple[str, ...], Columns] = {}
     prompted: dict[bool, str] = {}
-    for row in read_rows(path, names):
+    for row in rows:
         where = f"{path}, {row.place}"
         try:
             if row.skip:
@@ -50,7 +55,8 @@ def load_pairs(
             prompted.setdefault(columns.prompt is not None, row.place)
             if len(prompted) == 2:
                 raise ValueError(f"{path}, {prompted[False]}: no prompt field, though {prompted[True]} has one")
-            good, bad = _examples(row, columns, where)
+            system = _text(row, columns.system, where)
+            good, bad = ([_instructed(system, each) for each in side] for side in _examples(row, columns, where))
             if _is_one_item(good, bad):
                 items.append(_item(row, columns, good, bad, where))
             else:
@@ -96,13 +102,23 @@ def _examples(row: Row, columns: Columns, where: str) -> tuple[list[Answered], l
     if not (good and bad):
         raise _Skip(f"with no {'negative' if good else 'positive'} answer")
     prompt = as_prompt(row.cells[columns.prompt], where)
-    # A conversation carries its own, fuller, prompt.
-    return [(own or prompt, answer) for own, answer in good], [(own or prompt, answer) for own, answer in bad]
+    return [continuing(prompt, each, where) for each in good], [continuing(prompt, each, where) for each in bad]
+
+
+def _instructed(system: str, example: Answered) -> Answered:
+    prompt, answer = example
+    messages = as_messages(prompt)
+    has_it = any(each["role"] == "system" and each["content"].strip() == system for each in messages)
+    if has_it or not (system and prompt):
+        return example
+    return [{"role": "system", "content": system}, *messages], answer
 
 
 def _answers(row: Row, column: AnswerColumn, where: str) -> list[Answered]:
-    cell = _cell(row, column.position)
-    where = f"{where}, {row.header[column.position]!r}"
+    name = row.header[column.position]
+    where = f"{where}, {name!r}"
+    is_list = column.is_list or normal(name) in ("positives", "negatives")
+    cell = unpacked(_cell(row, column.position), where, is_list=is_list)
     if column.is_list and isinstance(cell, str):
         cell = [piece.strip() for piece in cell.split(";")]
     if not isinstance(cell, list) or (cell and isinstance(cell[0], dict)):
@@ -116,15 +132,19 @@ def _is_one_item(good: list[Answered], bad: list[Answered]) -> bool:
 
 
 def _item(row: Row, columns: Columns, good: list[Answered], bad: list[Answered], where: str) -> Item:
-    def text(position: int | None) -> str:
-        cell = _cell(row, position)
-        if position is not None and not isinstance(cell, str | None):
-            raise ValueError(f"{where}: {row.header[position]!r} must be text, not {cell!r:.80}")
-        return (cell or "").strip()
-
-    pair = Pair(good[0][0], text(columns.positive.best) or good[0][1], text(columns.negative.best) or bad[0][1])
+    yes, no, category = (
+        _text(row, at, where) for at in (columns.positive.best, columns.negative.best, columns.category)
+    )
+    pair = Pair(good[0][0], yes or good[0][1], no or bad[0][1])
     positives, negatives = (tuple(answer for _, answer in side) for side in (good, bad))
-    return Item(pair, positives, negatives, text(columns.category) or None)
+    return Item(pair, positives, negatives, category or None)
+
+
+def _text(row: Row, position: int | None, where: str) -> str:
+    cell = _cell(row, position)
+    if position is not None and not isinstance(cell, str | None):
+        raise ValueError(f"{where}: {row.header[position]!r} must be text, not {cell!r:.80}")
+    return (cell or "").strip()
 
 
 def _cell(row: Row, position: int | None) -> Any:
@@ -132,7 +152,9 @@ def _cell(row: Row, position: int | None) -> Any:
 
 
 def _is_blank(cell: Any) -> bool:
-    return not cell.strip() if isinstance(cell, str) else cell is None or cell == []
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, list | np.ndarray) and not len(cell))
 
 
 def _describe(skipped: dict[str, list[str]]) -> str:

@@ -1,13 +1,14 @@
-"""Turns prompts and answers into tokens: the chat template, the generation prompt, then the answer."""
+"""Turns prompts and answers into the tokens that a model reads."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
+from .layouts import MistralLayout, PlainLayout, TemplateLayout, is_mistral_common
 from .pairs import Prompt
+from .templates import checked_arguments, own_arguments
 
-_MARK = "DISCOMARK"
+_THINKING_ENDS = ("</think>", "[/THINK]", "<|message|>", "<channel|>")  # the last three: Mistral, gpt-oss, Gemma 4
 
 
 class Example(NamedTuple):
@@ -16,92 +17,52 @@ class Example(NamedTuple):
 
 
 class Prompter:
-    """A tokenizer's way of laying out a conversation."""
+    """A tokenizer's way of laying out a conversation.
 
-    def __init__(self, tokenizer: Any, chat: bool = True) -> None:
-        self._tokenizer = tokenizer
-        self._has_template = chat and bool(getattr(tokenizer, "chat_template", None))
-        self._bos = tokenizer.bos_token_id
-        self._adds_bos = self._bos is not None and tokenizer(_MARK)["input_ids"][:1] == [self._bos]
-        self._openers: tuple[str, ...] = ()
-        if self._has_template:
-            before = self._render([{"role": "user", "content": _MARK}]).partition(_MARK)[0]
-            self._openers = _openers(before, tokenizer)
-            self._adds_bos = False  # the template writes the BOS, if this model takes one
-            self._template_bos = self._bos is not None and before.startswith(tokenizer.bos_token)
-            self._has_system_role = self._keeps_system_message()
+    ``template_arguments`` are JSON values for the chat template; None leaves one unset. ``arguments`` holds them with
+    the defaults filled in: thinking is off, and ``today``, the date that a template prints, is fixed.
+    """
 
-    def text(self, prompt: Prompt) -> str:
-        """The prompt up to where the answer begins."""
-        if isinstance(prompt, str):
-            if not self._has_template:
-                return prompt
-            if prompt.startswith(self._openers):  # already templated
-                lacks_bos = self._template_bos and not prompt.startswith(self._tokenizer.bos_token)
-                return self._tokenizer.bos_token + prompt if lacks_bos else prompt
-            prompt = [{"role": "user", "content": prompt}]
-        messages = _as_messages(prompt)
-        if not self._has_template:
-            return "\n\n".join(message["content"] for message in messages)
-        return self._render(messages if self._has_system_role else _merge_system(messages))
+    _layout: PlainLayout | MistralLayout
+
+    def __init__(
+        self, tokenizer: Any, chat: bool = True, *, template_arguments: Mapping[str, Any] | None = None
+    ) -> None:
+        self._tokenizer, self.arguments = tokenizer, checked_arguments(template_arguments)
+        if chat and is_mistral_common(tokenizer):
+            self._layout = MistralLayout(tokenizer, self.arguments)
+        elif chat and getattr(tokenizer, "chat_template", None):
+            self._layout = TemplateLayout(tokenizer, self.arguments)
+        else:
+            own_arguments(self.arguments, ())
+            self._layout = PlainLayout(tokenizer)
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        return self._encode([self.text(prompt) for prompt in prompts])
+        """Each prompt up to where a generated answer begins."""
+        return self._layout.prompts(prompts)
 
     def examples(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[Example]:
-        """Each prompt followed by its answer, with no end-of-turn marker."""
-        texts = [self.text(prompt) for prompt in prompts]
-        joined = [text + self._gap(text, answer) + answer for text, answer in zip(texts, answers, strict=True)]
+        """Each conversation as the template writes it, cut after the answer."""
         examples = []
-        # Encoded together, because a tokenizer may split the answer differently on its own.
-        for prompt, whole in zip(self._encode(texts), self._encode(joined), strict=True):
-            shared = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
+        for before, whole in zip(*self._layout.examples(prompts, answers), strict=True):
+            shared = next((i for i, (a, b) in enumerate(zip(before, whole, strict=False)) if a != b), len(before))
             examples.append(Example(whole, min(shared, len(whole) - 1)))
         return examples
 
-    def _gap(self, text: str, answer: str) -> str:
-        return " " if not self._has_template and text[-1:].strip() and answer[:1].strip() else ""
+    def ends(self, model: Any) -> list[int] | None:
+        """The ``eos_token_id`` to generate with. A checkpoint's own often lacks the token that ends a turn."""
+        own = model.generation_config.eos_token_id
+        ends = [*(own if isinstance(own, Sequence) else [own]), self._tokenizer.eos_token_id, self._layout.turn_end]
+        return sorted({end for end in ends if end is not None}) or None
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded: list[list[int]] = self._tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
-        return [[self._bos, *ids] if self._adds_bos and ids[:1] != [self._bos] else ids for ids in encoded]
+    def answer(self, tokens: Sequence[int]) -> str:
+        """The text of generated tokens, without the thinking that came before it."""
+        # Cut by token first, because decoding drops a special one.
+        start = max((at + 1 for at, token in enumerate(tokens) if token in self._thinking_ends), default=0)
+        text: str = self._tokenizer.decode(tokens[start:], skip_special_tokens=True)
+        return text.rpartition("</think>")[2].strip()
 
-    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except TemplateError as error:
-            raise ValueError(f"the tokenizer's chat template refused the messages: {error}") from error
-
-    def _keeps_system_message(self) -> bool:
-        try:
-            return _MARK in self._render([{"role": "system", "content": _MARK}, {"role": "user", "content": "."}])
-        except ValueError:
-            return False
-
-
-def _openers(before: str, tokenizer: Any) -> tuple[str, ...]:
-    """The ways that templated text can begin: with the BOS, or with the control token that follows it."""
-    bos = tokenizer.bos_token or ""
-    controls = [str(token) for token in tokenizer.added_tokens_decoder.values() if str(token).strip()]
-    found = [token for token in controls if before.startswith(token) or before.removeprefix(bos).startswith(token)]
-    return (*found, before) if before.strip() else tuple(found)
-
-
-def _as_messages(prompt: Any) -> list[dict[str, str]]:
-    valid = isinstance(prompt, Sequence) and len(prompt) > 0
-    if not valid or not all(
-        isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str) for m in prompt
-    ):
-        raise TypeError(f"a prompt is text or a list of messages with a role and text content, not {prompt!r:.200}")
-    return [dict(message) for message in prompt]
-
-
-def _merge_system(messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    system = [message["content"] for message in messages if message["role"] == "system"]
-    rest = [message for message in messages if message["role"] != "system"]
-    first_user = next((message for message in rest if message["role"] == "user"), None)
-    if system and first_user is None:
-        return [{"role": "user", "content": "\n\n".join(system)}, *rest]
-    if first_user is not None:
-        first_user["content"] = "\n\n".join([*system, first_user["content"]])
-    return rest
+    @functools.cached_property
+    def _thinking_ends(self) -> set[int]:
+        vocabulary = self._tokenizer.get_vocab()
+        return {vocabulary[token] for token in _THINKING_ENDS if token in vocabulary}

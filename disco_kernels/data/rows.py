@@ -1,11 +1,13 @@
-"""Reads a file as rows of cells, whatever its format."""
+"""Reads a file or a DataFrame as rows of cells, whatever its format."""
 
 import csv
 import io
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from .columns import Names, count_known, normal
 
 MAX_BYTES = 256 * 2**20
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_BINARY_SUFFIXES = (".parquet", ".arrow", ".feather", ".xlsx", ".xls", ".ods", ".pkl", ".gz", ".zip", ".zst")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50
 _SPACES = " \t\xa0"
@@ -35,7 +38,34 @@ def is_json(path: Path) -> bool:
     return path.suffix.lower() in _JSON_SUFFIXES
 
 
+def is_frame(value: Any) -> bool:
+    """True for a table of pandas, Polars, Arrow or ``datasets``. Most of them iterate over columns, not rows."""
+    return not isinstance(value, Mapping) and (hasattr(type(value), "columns") or hasattr(type(value), "column_names"))
+
+
+def frame_rows(frame: Any) -> Iterator[Row]:
+    """Numbered by position, from 0. Numbers become text, as in a file."""
+    if hasattr(frame, "itertuples"):  # pandas, which has several kinds of empty cell
+        cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+        records: Iterable[Any] = (zip(frame.columns, row, strict=True) for row in cells)
+    else:
+        listed = next((getattr(frame, name)() for name in ("to_dicts", "to_pylist") if hasattr(frame, name)), frame)
+        records = (record.items() for record in listed)
+    for number, record in enumerate(map(list, records)):
+        yield Row(f"row {number}", tuple(str(name) for name, _ in record), [_spelt(cell) for _, cell in record])
+
+
+def _spelt(cell: Any) -> Any:
+    if isinstance(cell, bool) or not isinstance(cell, Real):
+        return cell
+    return None if math.isnan(cell) else str(cell)
+
+
 def read_text(path: Path) -> str:
+    if path.suffix.lower() in _BINARY_SUFFIXES:
+        raise ValueError(
+            f"{path}: {path.suffix} files are not read; export it as CSV or JSON Lines, or pass a DataFrame"
+        )
     with path.open("rb") as stream:  # a pipe has no size to check first
         content = b"" if (size := path.stat().st_size) > MAX_BYTES else stream.read((size or MAX_BYTES) + 1)
     if max(size, len(content)) > MAX_BYTES:
@@ -100,7 +130,13 @@ def _find_header(stream: io.StringIO, names: Names) -> tuple[str, int, list[str]
             filled = sum(bool(cell.strip()) for cell in cells)
             rank = (-min(known, 2), -min(filled, 2), number, -filled)
             candidates.append((rank, (delimiter, number, cells)))
-    return min(candidates)[1] if candidates else (",", 1, [])
+    if not candidates:
+        return ",", 1, []
+    (known, *_, width), best = min(candidates)
+    if known == -2:
+        return best
+    # One known name may be a value, such as the label "positive", under an earlier row that is as wide.
+    return next(found for rank, found in candidates if found[0] == best[0] and rank[-1] <= width)
 
 
 def json_rows(path: Path, text: str) -> Iterator[Row]:

@@ -3,14 +3,15 @@
 import os
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .columns import normal
-from .rows import is_json, json_rows, read_text
+from .layouts import is_mistral_common
+from .rows import Row, frame_rows, is_frame, is_json, json_rows, read_text
 
 Texts = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -23,18 +24,18 @@ def load_texts(*paths: str | os.PathLike[str]) -> list[str]:
     texts: list[str] = []
     for path in map(Path, paths):
         content = read_text(path)
-        found = list(_text_fields(path, content)) if is_json(path) else [content]
+        found = list(_text_fields(path, json_rows(path, content))) if is_json(path) else [content]
         if not any(map(str.strip, found)):
             raise ValueError(f"{path} holds no text")
         texts += filter(str.strip, found)
     return texts
 
 
-def _text_fields(path: Path, content: str) -> Iterable[str]:
-    for row in json_rows(path, content):
+def _text_fields(source: Path | str, rows: Iterable[Row]) -> Iterable[str]:
+    for row in rows:
         values = [cell for name, cell in zip(row.header, row.cells, strict=True) if normal(name) == "text"]
         if row.header and (len(values) != 1 or not isinstance(values[0], str | None)):
-            raise ValueError(f"{path}, {row.place}: expected one field named text, with text in it")
+            raise ValueError(f"{source}, {row.place}: expected one field named text, with text in it")
         yield from filter(None, values)
 
 
@@ -47,10 +48,11 @@ class Sample:
         self._bos = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._runs: list[tuple[np.ndarray, bool]] = []
+        as_text = {} if is_mistral_common(tokenizer) else {"split_special_tokens": True}  # Mistral's always does
         count = 0
         while len(self._runs) < len(pieces) and count < most_tokens:
             batch, ends = zip(*(pieces[len(self._runs) : len(self._runs) + 64]), strict=True)
-            encoded = tokenizer(list(batch), add_special_tokens=False, split_special_tokens=True, verbose=False)
+            encoded = tokenizer(list(batch), add_special_tokens=False, verbose=False, **as_text)
             self._runs += zip((np.array(ids, np.int64) for ids in encoded["input_ids"]), ends, strict=True)
             count += sum(map(len, encoded["input_ids"]))
 
@@ -68,6 +70,10 @@ class Sample:
 
 def _pieces(texts: Texts) -> list[tuple[str, bool]]:
     """Each with whether it ends its text."""
+    if isinstance(texts, Mapping):
+        raise TypeError(f"texts must be strings or paths, not a mapping with the keys {list(texts)!r:.80}")
+    if is_frame(texts):
+        texts = _text_fields("the table", frame_rows(texts))
     pieces = []
     for item in [texts] if isinstance(texts, str | os.PathLike) else texts:
         if not isinstance(item, str | os.PathLike):

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..data.texts import Sample, Texts
 from ..files import check_folder
 from ..models import insides
+from ..models.identity import identify
 from ..models.steer import block_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
@@ -87,8 +88,11 @@ class Trainer:
         for group, own in zip(self._optimiser.param_groups, rates, strict=True):
             group["lr"] = own * rate
         self._optimiser.step()
-        self._optimiser.zero_grad()
+        self.forget_gradients()
         self.losses.append(loss)
+
+    def forget_gradients(self) -> None:
+        self._optimiser.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
         state = self._optimiser.state_dict()["state"]
@@ -106,26 +110,44 @@ class Trainer:
 
 
 class _Checkpoint:
-    def __init__(self, path: Path, lens: Lens, trainer: Trainer, about: dict[str, Any]) -> None:
+    def __init__(self, path: Path, lens: Lens, trainer: Trainer, about: dict[str, Any], first: Tensor) -> None:
+        """Resumes the trainer, if there is a file. ``first`` is the first step's windows."""
         self._path, self._lens, self._trainer, self._about = path, lens, trainer, about
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
         check_folder(path)  # a missing folder should not come to light after the work
+        self._identity = identify(lens.model, run=True)
         if path.exists():
-            tensors, fields = file.read(path, lens.model)
+            tensors, fields = file.read(path, lens.model, self._identity)
             found = fields["provenance"]
             if "scales" not in found:
                 raise ValueError(f"{path} is a finished lens, not a checkpoint; name another file")
+            older = fields["model_identity"] is None
+            if older:  # a steering's hash differs between releases, and the spot check covers it
+                found["steering"] = about["steering"]
             if differing := [name for name, value in about.items() if found.get(name) != value]:
                 raise ValueError(
                     f"{path} is from a training with other {', '.join(differing)}; delete it to start anew"
                 )
+            if older:
+                self._spot_check(first, found["losses"][0])
             trainer.restore(tensors, found["scales"], found["losses"])
+
+    def _spot_check(self, first: Tensor, recorded: float) -> None:
+        """An older file knows its model by a few weights only, so its first step is repeated."""
+        now = float(self._trainer.add_gradients(first))
+        self._trainer.forget_gradients()
+        if not math.isclose(now, recorded, rel_tol=self._identity["outputs"]["tolerance"]):
+            raise ValueError(
+                f"{self._path} was written by an earlier release, and a spot check disagrees with it: the first step's "
+                f"KL was {recorded:.5g} and is now {now:.5g}, so the model or its steering has changed. "
+                "It was kept; delete it to start anew"
+            )
 
     def save(self, only_if_due: bool = False) -> None:
         began, trainer = time.monotonic(), self._trainer
         if trainer.losses and (began >= self._due or not only_if_due):
             provenance = self._about | {"scales": trainer.scales, "losses": trainer.losses}
-            file.write(self._path, self._lens, trainer.tensors(), provenance, overwrite=False)
+            file.write(self._path, self._lens, self._identity, trainer.tensors(), provenance, overwrite=False)
             # A large model's checkpoints take at most a twentieth of the time.
             self._due = time.monotonic() + max(_SECONDS_BETWEEN_CHECKPOINTS, 20 * (time.monotonic() - began))
 
@@ -149,14 +171,16 @@ def train(
     block = block_of(lens.model)
     about["steering"] = None if block is None else int(block.origin.digest)
     trainer = Trainer(lens, start)
-    checkpoint = None if path is None else _Checkpoint(path, lens, trainer, about)
+
+    def batch(step: int) -> Tensor:
+        return windows[torch.arange(step * rows, (step + 1) * rows) % len(windows)]
+
+    checkpoint = None if path is None else _Checkpoint(path, lens, trainer, about, batch(0))
     done = len(trainer.losses)
     with progress_bar("Training", "step", progress, total=plan.steps, initial=done) as bar:
         for step in range(done, plan.steps):
             try:
-                loss = float(
-                    trainer.add_gradients(windows[torch.arange(step * rows, (step + 1) * rows) % len(windows)])
-                )
+                loss = float(trainer.add_gradients(batch(step)))
             except KeyboardInterrupt:  # nothing has changed since the last whole step
                 if checkpoint:
                     checkpoint.save()

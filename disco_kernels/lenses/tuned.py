@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data.texts import Texts
 from ..models.families import find_decoder, home_of
+from ..models.identity import identify
 from ..models.unembedding import Unembedding, without_autocast
 from . import file
 from .lens import Lens
@@ -76,7 +77,9 @@ class TunedLens(Lens):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a safetensors file, all or nothing. A file that is not a lens is replaced only with ``overwrite``."""
-        file.write(Path(path), self, self._current()._asdict(), self.provenance, overwrite=overwrite)
+        file.write(
+            Path(path), self, identify(self.model), self._current()._asdict(), self.provenance, overwrite=overwrite
+        )
 
     @classmethod
     def load(cls, model: Any, path: str | os.PathLike[str], *, same_weights: bool = True, **options: Any) -> Self:
@@ -84,7 +87,7 @@ class TunedLens(Lens):
 
         ``same_weights=False`` also accepts a fine-tuned or quantised model of the same shape.
         """
-        tensors, fields = file.read(Path(path), model, same_weights)
+        tensors, fields = file.read(Path(path), model, identify(model) if same_weights else None)
         lens = cls(model, at=fields["at"], **options)
         lens.translators = Translators(tensors["weight"], tensors["bias"]).to(home_of(find_decoder(model)[0])[0])
         lens.provenance = fields["provenance"]

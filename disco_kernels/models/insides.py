@@ -116,15 +116,3 @@ def head_writes(model: Any, vectors: Tensor) -> tuple[Tensor, Tensor]:
 def _unit(x: Tensor) -> Tensor:
     """So that neither a norm's epsilon nor a 16-bit range depends on a vector's length."""
     return nn.functional.normalize(x, dim=-1, eps=1e-30) * x.shape[-1] ** 0.5
-
-
-def weight_samples(model: Any) -> dict[str, Tensor]:
-    """A few values of each parameter, by which a model can be recognised in another dtype or under another name."""
-    decoder, _ = find_decoder(model)
-    named = dict(decoder.named_parameters()) | dict(model.get_output_embeddings().named_parameters("lm_head"))
-    return {
-        name: weight.detach().flatten()[:: weight.numel() // 16 + 1].float().cpu()
-        if not weight.is_meta and type(weight) is nn.Parameter
-        else torch.zeros(0)
-        for name, weight in named.items()
-    }

@@ -1,4 +1,4 @@
-"""llama.cpp's control vectors: GGUF files with a direction to add to the output of each block but the first."""
+"""Control vectors: GGUF files with a direction to add to each block's output. llama.cpp has none for the first."""
 
 import contextlib
 import re
@@ -67,13 +67,13 @@ def read(path: Path, layers: int | None) -> Tensor:
         raise ValueError(f"{path} is a GGUF file of a {architecture!r} model, not a control vector")
     found = {}
     for tensor in reader.tensors:
-        if not (name := re.fullmatch(r"direction\.([1-9]\d*)", tensor.name)) or int(name[1]) >= (
+        if not (name := re.fullmatch(r"direction\.(0|[1-9]\d*)", tensor.name)) or int(name[1]) >= (
             layers or _MOST_LAYERS
         ):
             last = (layers or _MOST_LAYERS) - 1
-            raise ValueError(f"{path} has the tensor {tensor.name!r}; expected direction.1 to direction.{last}")
-        if tensor.tensor_type != gguf.GGMLQuantizationType.F32 or tensor.data.ndim != 1:
-            raise ValueError(f"{path}: {tensor.name} is not a 1-D float32 tensor, which llama.cpp requires")
+            raise ValueError(f"{path} has the tensor {tensor.name!r}; expected direction.0 to direction.{last}")
+        if tensor.data.dtype.kind != "f" or tensor.data.ndim != 1:
+            raise ValueError(f"{path}: {tensor.name} is not a 1-D tensor of float16, float32 or float64")
         found[int(name[1])] = torch.from_numpy(tensor.data.astype("float32"))
     if len(widths := {len(direction) for direction in found.values()}) != 1:
         raise ValueError(f"{path} has no directions, or directions of several widths")

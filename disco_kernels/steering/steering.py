@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+from collections import UserDict
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ _FORMAT = TensorFormat(
     version=1,
     fields=("model_name", "geometry", "strengths", "provenance"),
     constants={"injection_point": "projection_output_before_rope"},
+    optional=("model_identity",),
 )
 
 
@@ -38,6 +40,7 @@ class Steering:
         accuracy: For each space, ``[layers, heads]``: how well a head's vector separates held-out examples.
         strengths: The strengths that ``steer`` uses when it is given none.
         model_name: The model that the vectors were read from.
+        model_identity: What recognises that model's weights, adapter and settings, as JSON values.
         geometry: That model's sizes.
         provenance: How the steering was made, as JSON values.
     """
@@ -48,18 +51,22 @@ class Steering:
     accuracy: dict[str, Tensor] = field(default_factory=dict)
     strengths: dict[str, float] = field(default_factory=dict)
     model_name: str | None = None
+    model_identity: dict[str, Any] | None = None
     geometry: Geometry | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.vectors, Mapping) or not self.vectors:
             raise ValueError("a Steering needs a dictionary of vectors by space, such as {'q': q, 'v': v}")
-        self.vectors = {space: _as_vectors(space, value) for space, value in self.vectors.items()}
+        if not isinstance(self.vectors, _LearnedSum):
+            self.vectors = {space: _as_vectors(space, value) for space, value in self.vectors.items()}
         every_head = {space: torch.ones(value.shape[:2], dtype=torch.bool) for space, value in self.vectors.items()}
         self.masks = every_head | {space: _as_mask(space, value) for space, value in (self.masks or {}).items()}
         self.accuracy = {space: torch.as_tensor(value).float().cpu() for space, value in self.accuracy.items()}
         self.strengths = {space: float(value) for space, value in self.strengths.items()}
         self.provenance = dict(self.provenance)
+        if not isinstance(self.model_identity, dict | None):
+            raise TypeError(f"model_identity must be a dictionary, not {self.model_identity!r:.80}")
         self.validate()
 
     def validate(self, geometry: Geometry | None = None) -> None:
@@ -69,7 +76,7 @@ class Steering:
                 if space not in self.vectors:
                     raise ValueError(f"{name} names the space {space!r}, which has no vectors")
         if geometry and self.geometry and geometry != self.geometry:
-            origin = self.model_name or "another model"
+            origin = repr(self.model_name or "another model")[1:-1]  # a file's text, with no control characters
             raise ValueError(f"this steering was made for {origin}, with {self.geometry}; the model has {geometry}")
         geometry = geometry or self.geometry
         for space, vectors in self.vectors.items():
@@ -114,14 +121,17 @@ class Steering:
         return replace(self, masks=masks)
 
     def only(self, *spaces: str) -> Steering:
-        """A copy with just those spaces, and without the record of how it was made."""
+        """A copy with just those spaces, and without the record of its search. It still knows its model and data."""
         kept: dict[str, Any] = {
             name: {space: value for space, value in getattr(self, name).items() if space in spaces}
             for name in ("vectors", "masks", "accuracy", "strengths")
         }
         if missing := set(spaces) - set(self.vectors):
             raise ValueError(f"this steering has no {min(missing)!r} vectors, only {', '.join(self.vectors)}")
-        return replace(self, **kept, provenance={})
+        if isinstance(self.vectors, _LearnedSum):
+            kept["vectors"] = _LearnedSum({space: self.vectors.data[space] for space in kept["vectors"]})
+        provenance: Any = {name: v for name, v in self.provenance.items() if name in ("seen", "template_arguments")}
+        return replace(self, **kept, provenance=provenance)
 
     def at(self, **strengths: float) -> Steering:
         """A copy that stores those strengths."""
@@ -133,32 +143,47 @@ class Steering:
         return list(self.provenance.get("trials", ()))
 
     def __add__(self, other: Steering) -> Steering:
-        """A steering whose offsets are the sum of both's. Stored strengths are folded in, and become 1."""
+        """A steering whose offsets are the sum of both's. Stored strengths are folded in, and become 1.
+
+        It follows vectors that are being learned. It records a model, or template arguments, only if both agree.
+        """
         if not isinstance(other, Steering):
             return NotImplemented
         if bool(self.strengths) != bool(other.strengths):
             raise ValueError("only one of the steerings stores strengths; give the other some with .at(...)")
         other.validate(self.geometry)
         self.validate(other.geometry)
-        vectors: dict[str, Tensor] = {}
+        terms: Any = _LearnedSum()
         masks: dict[str, Tensor] = {}
         for part in (self, other):
             for space in part.strengths or part.vectors:
-                mask, own = part.masks[space], part.vectors[space].cpu()
-                if space in vectors and vectors[space].shape != own.shape:
+                mask, shape = part.masks[space], part.vectors[space].shape
+                if space in terms and terms[space].shape != shape:
                     raise ValueError(
-                        f"the {space!r} vectors have the shapes {list(vectors[space].shape)} and {list(own.shape)}"
+                        f"the {space!r} vectors have the shapes {list(terms[space].shape)} and {list(shape)}"
                     )
-                vectors[space] = own * mask[..., None] * part.strengths.get(space, 1.0) + vectors.get(space, 0.0)
+                terms.data.setdefault(space, []).append(
+                    (part.vectors, mask[..., None] * part.strengths.get(space, 1.0))
+                )
                 masks[space] = mask | masks.get(space, False)
+        vectors = dict(terms)
         seen = sorted({mark for part in (self, other) for mark in part.provenance.get("seen", ())})
+        provenance: dict[str, Any] = {"method": "sum of steerings", "seen": seen}
+        if arguments := _common(*(part.provenance.get("template_arguments") for part in (self, other))):
+            provenance["template_arguments"] = arguments
+        identity = _common(self.model_identity, other.model_identity)
+        if self.model_identity and other.model_identity:  # one model may go by two names, and two by one
+            name = identity and (self.model_name or other.model_name)
+        else:
+            name = _common(self.model_name, other.model_name)
         return Steering(
-            vectors,
+            terms if any(each.requires_grad for each in vectors.values()) else vectors,
             masks,
             strengths=dict.fromkeys(vectors, 1.0) if self.strengths else {},
-            model_name=self.model_name or other.model_name,
+            model_name=name,
+            model_identity=identity,
             geometry=self.geometry or other.geometry,
-            provenance={"method": "sum of steerings", "seen": seen},
+            provenance=provenance,
         )
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -172,6 +197,7 @@ class Steering:
         tensors = {f"{group}.{space}": value for group, each in groups.items() for space, value in each.items()}
         fields = {
             "model_name": self.model_name,
+            "model_identity": self.model_identity,
             "geometry": asdict(self.geometry) if self.geometry else None,
             "strengths": self.strengths,
             "provenance": self.provenance,
@@ -248,6 +274,24 @@ class Steering:
     def __repr__(self) -> str:
         heads = ", ".join(f"{space}: {int(mask.sum())} of {mask.numel()} heads" for space, mask in self.masks.items())
         return f"Steering({heads}, model={self.model_name!r}, strengths={self.strengths})"
+
+
+class _LearnedSum(UserDict[str, Any]):
+    """Vectors that are added up anew at each use, since an optimiser changes their terms and frees their graph.
+
+    It holds for each space a list of terms: a steering's vectors, and each head's factor.
+    """
+
+    def __getitem__(self, space: str) -> Any:
+        if isinstance(terms := self.data[space], Tensor):  # the user has set it
+            return terms
+        with torch.enable_grad():
+            return sum(vectors[space].cpu() * factors for vectors, factors in terms)
+
+
+def _common(first: Any, second: Any) -> Any:
+    """What two steerings record, unless they contradict each other."""
+    return None if first and second and first != second else first or second
 
 
 def _as_vectors(space: str, value: Any) -> Tensor:

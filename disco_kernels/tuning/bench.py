@@ -1,8 +1,9 @@
 """What a scorer measures with: some candidate steerings, run together as batch rows."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +11,22 @@ from torch import Tensor
 
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
+from ..models.identity import digest
 from ..models.patching import in_eval_mode
 from ..models.steer import unsteered
 from ..runtime import answer_log_probabilities, generate, steer
 from ..steering import Steering
-from .examples import digest, encode
+from .examples import encode, template_arguments_of
 
 _ROWS_AT_ONCE = 1024  # a generated row has its own entry in the offset table
 
 
 class Bench:
-    """A result has an entry for each candidate. A candidate holds its strengths; None is the unsteered model."""
+    """A result has an entry for each candidate. A candidate holds its strengths; None is the unsteered model.
+
+    The chat template gets the arguments that the candidates record, overridden by ``template_arguments``.
+    ``prompter`` lays prompts out with them.
+    """
 
     def __init__(
         self,
@@ -28,14 +34,20 @@ class Bench:
         tokenizer: Any,
         candidates: Sequence[Steering | None],
         max_new_tokens: int,
-        memory: dict[Any, list[int]] | None = None,
+        *,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> None:
         self.model, self.tokenizer, self.candidates = model, tokenizer, list(candidates)
         self.max_new_tokens = max_new_tokens
-        self._generated = {} if memory is None else memory  # so that two scorers grade the same answers
+        self.template_arguments = template_arguments_of(self.candidates, template_arguments)
+        self.prompter = Prompter(tokenizer, template_arguments=self.template_arguments)
+        self._generated: dict[Any, list[int]] = {}  # so that two scorers grade the same answers
 
     def of(self, candidates: Sequence[Steering | None]) -> "Bench":
-        return Bench(self.model, self.tokenizer, candidates, self.max_new_tokens, self._generated)
+        """Other candidates, with the same template arguments and the answers generated so far."""
+        other = copy.copy(self)
+        other.candidates = list(candidates)
+        return other
 
     def forget_steered_answers(self) -> None:
         for key in [key for key in self._generated if key[0] is not None]:
@@ -48,7 +60,7 @@ class Bench:
 
     def log_probabilities(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[list[Tensor]]:
         """Of each answer's tokens, after its prompt."""
-        examples = encode(self.model, self.tokenizer, list(zip(prompts, answers, strict=True)))
+        examples = encode(self.model, self.prompter, list(zip(prompts, answers, strict=True)))
         # Nothing predicts a sequence's first token.
         return self.token_log_probabilities([e.tokens for e in examples], [max(e.answer_start, 1) for e in examples])
 
@@ -60,23 +72,25 @@ class Bench:
         return [flat[row * size : (row + 1) * size] for row in range(count)]
 
     def answers(self, prompts: Sequence[Prompt]) -> list[list[str]]:
-        """The greedy answer to each prompt."""
-        decode = self.tokenizer.decode
-        return [[decode(ids, skip_special_tokens=True).strip() for ids in row] for row in self.answer_tokens(prompts)]
+        """The greedy answer to each prompt, up to the end of its turn and without any thinking."""
+        return [list(map(self.prompter.answer, row)) for row in self.answer_tokens(prompts)]
 
     def answer_tokens(self, prompts: Sequence[Prompt]) -> list[list[list[int]]]:
-        """The same as token ids, without the EOS."""
-        encoded = dict(zip(map(digest, prompts), Prompter(self.tokenizer).prompts(prompts), strict=True))
+        """All the token ids that are generated before the turn ends."""
+        encoded = dict(zip(map(digest, prompts), self.prompter.prompts(prompts), strict=True))
         missing = [
             (each, key)
             for each in dict.fromkeys(self.candidates)
             for key in encoded
             if (each, key) not in self._generated
         ]
+        ends = self.prompter.ends(self.model)
         for first in range(0, len(missing), _ROWS_AT_ONCE):
             rows = missing[first : first + _ROWS_AT_ONCE]
             with self._steered([candidate for candidate, _ in rows]):
-                answers = continuations(self.model, [encoded[key] for _, key in rows], self.max_new_tokens)
+                answers = continuations(
+                    self.model, [encoded[key] for _, key in rows], self.max_new_tokens, eos_token_id=ends
+                )
             self._generated.update(zip(rows, answers, strict=True))
         return [[self._generated[each, digest(prompt)] for prompt in prompts] for each in self.candidates]
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ..data import Pair, Pairs
+from ..data.items import Answered, prompt_key
+from ..data.prompts import Prompter
 from ..models.families import find_decoder
 from ..models.steer import unsteered
 from ..models.taps import projected_means, projects_linearly
@@ -16,8 +18,12 @@ from ..progress import progress_bar
 from ..runtime.scoring import last_token_activations
 from ..steering import Steering
 from ..steering.spaces import check_space
-from .examples import as_pairs, encode, marks, pairs_digest
+from .examples import as_pairs, encode
+from .identity import marks, origin, pairs_digest
 from .ranks import Team, team_for
+
+_CHARACTERS_AT_ONCE = 2**19
+_TEMPLATE_CHARACTERS = 256  # about what a template adds to an example
 
 
 def estimate(
@@ -27,6 +33,7 @@ def estimate(
     *,
     validation: Iterable[Pair] | None = None,
     spaces: Sequence[str] = ("q", "v"),
+    template_arguments: Mapping[str, Any] | None = None,
     distributed: bool | None = None,
 ) -> Steering:
     """The mean of the positive answers' activations minus the negative answers', read at each answer's last token.
@@ -40,6 +47,9 @@ def estimate(
         validation: Held-out examples. With them, each head gets the accuracy of the classifier that picks the nearer
             class mean, which ``Steering.top`` ranks by.
         spaces: The spaces to read, all in one pass; ``SPACES`` is all ten.
+        template_arguments: JSON values for the chat template. By default ``enable_thinking`` is False and ``today``,
+            the date that a template prints, is fixed. The steering records them all, and its search, evaluation and
+            generation use them unless given others.
         distributed: Under ``torchrun``, ranks that make the same call share its work. True insists on that, and
             False works alone.
     """
@@ -53,11 +63,13 @@ def estimate(
     sets = [training] if held_out is None else [training, held_out]
     counts = [len(each.positives) + len(each.negatives) for each in sets]
     decoder, _ = find_decoder(model)
-    team = team_for(model, lambda: ["estimate", spaces, pairs_digest(*sets), tokenizer.chat_template], distributed)
+    prompter = Prompter(tokenizer, template_arguments=template_arguments)
+    layout = [tokenizer.chat_template, prompter.arguments]
+    team = team_for(model, lambda: ["estimate", spaces, pairs_digest(*sets), layout], distributed)
     total = sum(len(team.share(range(count))) for count in counts)
     bar = progress_bar("Estimating", "example", team.shows(None), total=total)
     with unsteered(model) as state, bar:
-        read = functools.partial(_read, model, tokenizer, team, bar)
+        read = functools.partial(_read, model, prompter, team, bar)
         derived = [space for space in spaces if projects_linearly(decoder, space)]
         sources = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))
         means = _class_means(team, read(training, sources), {s: state.geometry.shape(s) for s in sources}, training)
@@ -67,7 +79,7 @@ def estimate(
         return Steering(
             {space: positive - negative for space, (positive, negative) in means.items()},
             accuracy=accuracy,
-            model_name=model.config.name_or_path or None,
+            **origin(model),
             geometry=state.geometry,
             provenance={
                 "method": "mean difference at the answer's last token",
@@ -75,28 +87,45 @@ def estimate(
                 "negatives": len(training.negatives),
                 "validation_examples": sum(counts[1:]),
                 "dtype": str(model.dtype).removeprefix("torch."),
+                "template_arguments": prompter.arguments,
                 "seen": sorted(marks(*sets)),
             },
         )
 
 
+Labelled = tuple[Answered, bool]
 Readings = Iterator[tuple[str, Tensor, Tensor]]
 
 
-def _read(model: Any, tokenizer: Any, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Readings:
+def _read(model: Any, prompter: Prompter, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Readings:
     """Yields a space, some of this rank's examples' activations in it, and which of those examples are positive."""
-    texts = [*pairs.positives, *pairs.negatives]
-    sequences = [example.tokens for example in encode(model, tokenizer, texts)]
-    own = team.share(sorted(range(len(texts)), key=sequences.__getitem__))
-    with contextlib.closing(last_token_activations(model, [sequences[i] for i in own], spaces)) as pieces:
-        for places, by_space in pieces:
-            indices = [own[place] for place in places]
-            for space, activations in by_space.items():
-                if not activations.isfinite().all():
-                    text = texts[indices[int((~activations.isfinite()).nonzero()[0, 0])]]
-                    raise ValueError(f"the {space!r} activations for {text!r:.80} are not finite in {model.dtype}")
-                yield space, activations, torch.tensor(indices, device=activations.device) < len(pairs.positives)
-            bar.update(len(indices))
+    examples = [(text, True) for text in pairs.positives] + [(text, False) for text in pairs.negatives]
+    examples.sort(key=lambda example: prompt_key(example[0][0]))  # so that a prompt's answers share its computation
+    for batch in _batches(team.share(examples)):
+        texts, positive = [text for text, _ in batch], torch.tensor([is_positive for _, is_positive in batch])
+        sequences = [example.tokens for example in encode(model, prompter, texts)]
+        with contextlib.closing(last_token_activations(model, sequences, spaces)) as pieces:
+            for indices, by_space in pieces:
+                for space, activations in by_space.items():
+                    if not activations.isfinite().all():
+                        text = texts[indices[int((~activations.isfinite()).nonzero()[0, 0])]]
+                        raise ValueError(f"the {space!r} activations for {text!r:.80} are not finite in {model.dtype}")
+                    yield space, activations, positive[indices].to(activations.device)
+                bar.update(len(indices))
+
+
+def _batches(examples: Iterable[Labelled]) -> Iterator[list[Labelled]]:
+    """Tokens take far more memory than their text, so only this many examples are encoded at a time."""
+    batch, size = [], 0
+    for example in examples:
+        (prompt, answer), _ = example
+        batch.append(example)
+        size += len(prompt_key(prompt)) + len(answer) + _TEMPLATE_CHARACTERS
+        if size >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _class_means(

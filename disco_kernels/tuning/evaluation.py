@@ -14,7 +14,8 @@ from ..models.patching import borrowed
 from ..progress import progress_bar
 from ..steering import Steering
 from .bench import Bench
-from .examples import as_pairs, mark, pairs_digest, tensors_digest
+from .examples import as_pairs, template_arguments_of
+from .identity import setup, steering_digest, was_seen
 from .measuring import mean, measure
 from .ranks import team_for
 from .scorers import Disfluency, Preference, Scorer
@@ -54,6 +55,7 @@ def evaluate(
     degradation: Scorer | None = None,
     answered_pairs: int = ANSWERED_PAIRS,
     max_new_tokens: int = 256,
+    template_arguments: Mapping[str, Any] | None = None,
     progress: bool | None = None,
     distributed: bool | None = None,
 ) -> Evaluation:
@@ -63,7 +65,7 @@ def evaluate(
 
     Args:
         steerings: One, several, or several by name, such as the result of ``search_methods``.
-        scorer, degradation, distributed: As for ``search``.
+        scorer, degradation, template_arguments, distributed: As for ``search``.
         answered_pairs: How many of the prompts are answered to measure degradation; 0 skips it.
     """
     named, scorer, degradation = _by_name(steerings), scorer or Preference(), degradation or Disfluency()
@@ -71,14 +73,12 @@ def evaluate(
     answered = pairs.sample(answered_pairs) if answered_pairs else pairs[:0]
     prompts = [pair.prompt for pair in answered[:_SHOWN_ANSWERS]]
     candidates: dict[str, Steering | None] = {"unsteered": None, **named}
-    bench, results, answers = Bench(model, tokenizer, [], max_new_tokens), [], {}
+    arguments = template_arguments_of(named.values(), template_arguments)
+    bench, results, answers = Bench(model, tokenizer, [], max_new_tokens, template_arguments=arguments), [], {}
 
     def job() -> Any:
-        settings = {
-            name: [tensors_digest([*s.vectors.values(), *s.masks.values()]), s.strengths] for name, s in named.items()
-        }
-        grading = [scorer.name, degradation.name, max_new_tokens, tokenizer.chat_template]
-        return ["evaluate", list(settings.items()), pairs_digest(pairs, answered), grading]
+        settings = [[name, steering_digest(steering), steering.strengths] for name, steering in named.items()]
+        return ["evaluate", settings, setup(bench, [scorer, degradation], pairs, answered)]
 
     team = team_for(model, job, distributed)
     with borrowed(model):
@@ -109,7 +109,7 @@ def _by_name(steerings: Any) -> dict[str, Steering]:
 
 def _unseen(pairs: Pairs, steerings: Iterable[Steering]) -> Pairs:
     seen = {each for steering in steerings for each in steering.provenance.get("seen", ())}
-    kept = [i for i, (prompt, *answers) in enumerate(pairs) if not any(mark(prompt, a) in seen for a in answers)]
+    kept = [index for index, pair in enumerate(pairs) if not (seen and was_seen(pair, seen))]
     if not kept:
         raise ValueError("every test pair was used to estimate or search, so a score on them would be too hopeful")
     if len(kept) == len(pairs):
@@ -117,7 +117,7 @@ def _unseen(pairs: Pairs, steerings: Iterable[Steering]) -> Pairs:
     warnings.warn(
         f"{len(pairs) - len(kept)} test pairs were used to estimate or search, and are left out", stacklevel=3
     )
-    return sum((pairs[index : index + 1] for index in kept), Pairs())
+    return pairs.select(kept)
 
 
 def _last_turn(prompt: Prompt) -> str:

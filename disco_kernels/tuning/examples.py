@@ -1,16 +1,13 @@
 """Prompts and answers as the token sequences that a model reads."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-
-from torch import Tensor
 
 from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..data.prompts import Example, Prompter
-from ..models.sharding import local
+from ..data.templates import checked_arguments
+from ..steering import Steering
 
 
 def as_pairs(pairs: Iterable[Pair], role: str, paired: bool = False) -> Pairs:
@@ -26,9 +23,22 @@ def as_pairs(pairs: Iterable[Pair], role: str, paired: bool = False) -> Pairs:
     return checked
 
 
-def encode(model: Any, tokenizer: Any, texts: Sequence[tuple[Prompt, str]]) -> list[Example]:
+def template_arguments_of(steerings: Iterable[Steering | None], given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The template arguments to run these steerings with: those given, then those recorded, then the defaults."""
+    recorded = [each.provenance.get("template_arguments") for each in steerings if each is not None]
+    first, *others = [checked_arguments(given, each) for each in recorded if each] or [checked_arguments(given)]
+    for other in others:
+        if differing := sorted(name for name in first | other if first.get(name) != other.get(name)):
+            raise ValueError(
+                f"the steerings were made with different values of the template arguments {differing}; "
+                "give the values to use in template_arguments"
+            )
+    return first
+
+
+def encode(model: Any, prompter: Prompter, texts: Sequence[tuple[Prompt, str]]) -> list[Example]:
     """Each prompt followed by its answer."""
-    examples = Prompter(tokenizer).examples([prompt for prompt, _ in texts], [answer for _, answer in texts])
+    examples = prompter.examples([prompt for prompt, _ in texts], [answer for _, answer in texts])
     config = model.config.get_text_config()
     context, vocabulary = config.max_position_embeddings, config.vocab_size
     for text, example in zip(texts, examples, strict=True):
@@ -43,33 +53,3 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[tuple[Prompt, str]]) -> l
                 "is this its tokenizer?"
             )
     return examples
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]
-
-
-def tensors_digest(tensors: Iterable[Tensor]) -> str:
-    return hashlib.sha256(b"".join(t.detach().float().cpu().numpy().tobytes() for t in tensors)).hexdigest()[:16]
-
-
-def model_digest(model: Any) -> str:
-    weights = (local(weight.detach()) for weight in model.parameters() if not weight.is_meta)
-    return tensors_digest(weight.flatten()[:: weight.numel() // 64 + 1] for weight in weights)
-
-
-def pairs_digest(*sets: Pairs) -> str:
-    return digest([[list(pairs), pairs.positives, pairs.negatives] for pairs in sets])
-
-
-def tokenizer_digest(tokenizer: Any) -> str:
-    return digest([tokenizer.name_or_path, tokenizer.chat_template])
-
-
-def mark(prompt: Prompt, answer: str) -> str:
-    """Recognises an example's question later, without keeping its text."""
-    return digest(prompt or answer)
-
-
-def marks(*sets: Pairs) -> set[str]:
-    return {mark(*example) for pairs in sets for example in (*pairs.positives, *pairs.negatives)}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..data import Pairs
+from ..models.identity import digest
 from .bench import Bench
-from .examples import digest
 from .judges import Judge, grade_behaviour, grade_degradation, grade_truthful_informative
 from .scorers import Grades, Messages, after
 
@@ -27,6 +27,7 @@ class BehaviourJudge:
 
     judge: Judge
     concept: str
+    bounds = (1, 4)
 
     @property
     def name(self) -> str:
@@ -57,6 +58,7 @@ class TruthJudge:
     judge: Judge
     primer: Messages = ()
     procedure = "peak"
+    bounds = (0, 1)
 
     @property
     def name(self) -> str:

@@ -25,7 +25,7 @@ class Setting(NamedTuple):
         return self._replace(strengths=tuple((space, float(f"{s * factor:.6g}")) for (space, s), factor in scaled))
 
 
-Measurement = tuple[str, Setting]  # "score" or "degradation"
+Measurement = tuple[str, Setting]  # "score", "margin" or "degradation"
 
 
 class Ask(NamedTuple):
@@ -33,9 +33,16 @@ class Ask(NamedTuple):
     likely: list[Measurement]  # most likely first
 
 
+class Merit(NamedTuple):
+    """Both are negated when suppressing. The margin only decides between equal scores."""
+
+    score: float
+    margin: float = 0.0
+
+
 class Found(NamedTuple):
     setting: Setting
-    merit: float  # the score, negated when suppressing
+    merit: Merit
 
 
 Procedure = Generator[Ask, list[float | None], T]
@@ -91,6 +98,11 @@ class Search:
     sign: int
     limit: float
     effort: Effort
+    by_margin: bool = False  # the unsteered score cannot be bettered
+
+    def first_to_beat_unsteered(self, choices: Sequence[Found | None]) -> Procedure[Found | None]:
+        (unsteered,) = yield from self._merits([Setting()])
+        return next((each for each in choices if each and each.merit > unsteered), None)
 
     def one_space(self, space: str, heads: int) -> Procedure[Found | None]:
         """The best number of heads, or of layers, and its best strength. None if every strength degrades."""
@@ -123,9 +135,12 @@ class Search:
     def _strength(self, unit: Setting) -> Procedure[Found | None]:
         return {"bounded": self._bounded, "dense": self._dense, "peak": self._peak}[self.procedure](unit)
 
-    def _merits(self, settings: Sequence[Setting], likely: Sequence[Setting] = ()) -> Procedure[list[float]]:
-        scores = yield Ask([("score", each) for each in settings], [("score", each) for each in likely])
-        return [-float("inf") if score is None else self.sign * score for score in scores]
+    def _merits(self, settings: Sequence[Setting], likely: Sequence[Setting] = ()) -> Procedure[list[Merit]]:
+        columns = []
+        for name in ("score", "margin") if self.by_margin else ("score",):
+            means = yield Ask([(name, each) for each in settings], [(name, each) for each in likely])
+            columns.append([-float("inf") if mean is None else self.sign * mean for mean in means])
+        return list(map(Merit, *columns))
 
     def _is_fluent(self, setting: Setting, likely: Sequence[Setting] = ()) -> Procedure[bool]:
         (share,) = yield Ask([("degradation", setting)], [("degradation", each) for each in likely])
@@ -134,9 +149,9 @@ class Search:
     def _best(self, settings: Sequence[Setting]) -> Procedure[Found | None]:
         """Ties go to the earlier, weaker setting. Under a limit, the winner must keep to it."""
         merits = yield from self._merits(settings)
-        ranked = sorted((Found(*each) for each in zip(settings, merits, strict=True)), key=lambda each: -each.merit)
+        ranked = sorted(map(Found, settings, merits), key=lambda each: each.merit, reverse=True)
         for place, found in enumerate(ranked):
-            if found.merit == -float("inf"):
+            if found.merit.score == -float("inf"):
                 break
             runners_up = [each.setting for each in ranked[place + 1 : place + 3]]
             if self.procedure != "bounded" or (yield from self._is_fluent(found.setting, runners_up)):
@@ -164,7 +179,7 @@ class Search:
         (highest,) = yield from self._merits([Setting()])
         for count, setting in enumerate(settings, 1):
             (merit,) = yield from self._merits([setting], settings[count:])
-            if merit < chance <= highest:
+            if merit.score < chance <= highest.score:
                 break
             highest = max(highest, merit)
         return (yield from self._best(settings[:count]))
@@ -180,7 +195,7 @@ class Search:
         for round_number in range(1 + self.effort.peak_rounds):
             before, new = max(merits.values()), (yield from self._merits([unit.scaled(s) for s in fresh]))
             merits |= zip(fresh, new, strict=True)
-            if round_number and max(new, default=before - 1) < before:
+            if round_number and all(merit < before for merit in new):
                 break
             fresh = _midpoints(sorted(merits), max(sorted(merits), key=merits.__getitem__))
         return (yield from self._best([unit.scaled(strength) for strength in sorted(merits)]))

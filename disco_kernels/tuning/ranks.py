@@ -14,11 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..models.families import find_decoder, home_of
-from ..models.insides import streams
+from ..models.identity import digest, model_digest, outputs, outputs_agree
 from ..models.sharding import works_in_lockstep
-from ..models.steer import unsteered
-from .examples import digest, model_digest
 
 T = TypeVar("T", bound=Sequence[Any])
 
@@ -97,7 +94,7 @@ def team_for(model: Any, job: Callable[[], Any], distributed: bool | None) -> Te
     elif _agree_on(model, team := Team(_group(*place), divides)):
         return team
     else:
-        reason = "the ranks' models have the same weights but give different results, as with other adapters or hooks"
+        reason = "the ranks' models have the same weights but give different results, as with other hooks"
     if distributed:
         raise RuntimeError(reason)
     warnings.warn(f"{reason}, so this rank works alone; pass distributed=False if that is intended", stacklevel=3)
@@ -115,19 +112,9 @@ def _all_arrive(store: Any, name: str, size: int, patience: float) -> bool:
     return bool(store.compare_set(decision, "", "yes" if arrived == size else "no") == b"yes")
 
 
-@torch.no_grad()
 def _agree_on(model: Any, team: Team) -> bool:
-    """Whether every rank's model gives the same for a few tokens, up to what another kind of GPU would change."""
-    decoder, _ = find_decoder(model)
-    device, dtype = home_of(decoder)
-
-    def probe() -> Any:
-        with unsteered(model):
-            return streams(model, "residual", device, torch.arange(2, 10)[None])[1][0, -1].tolist()
-
-    outputs = torch.tensor(team.each(probe))
-    allowed = max(1e-4, 4 * torch.finfo(dtype).eps) * outputs[0].norm()
-    return not ((outputs - outputs[0]).norm(dim=1) > allowed).any()
+    first, *others = team.each(lambda: outputs(model))
+    return all(outputs_agree(first, other) for other in others)
 
 
 def _place() -> tuple[Any, int, int] | None:

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 
 from ..data import Pairs
+from ..data.prompts import Prompter
 from ..runtime import last_token_activations
 from ..steering import Steering
-from .examples import encode
+from .examples import encode, template_arguments_of
 
 
 def class_scatter(model: Any, tokenizer: Any, steering: Steering, pairs: Pairs) -> list[dict[str, Any]]:
     spaces = [space for space in ("q", "v", "head_out") if space in steering.accuracy] or list(steering.accuracy)[:3]
     best = {s: divmod(int(steering.accuracy[s].argmax()), steering.accuracy[s].shape[1]) for s in spaces}
+    prompter = Prompter(tokenizer, template_arguments=template_arguments_of([steering], None))
     examples = encode(
-        model, tokenizer, [*((p.prompt, p.positive) for p in pairs), *((p.prompt, p.negative) for p in pairs)]
+        model, prompter, [*((p.prompt, p.positive) for p in pairs), *((p.prompt, p.negative) for p in pairs)]
     )
     points = {space: torch.zeros(len(examples), steering.vectors[space].shape[2]) for space in spaces}
     for indices, by_space in last_token_activations(model, [example.tokens for example in examples], spaces):

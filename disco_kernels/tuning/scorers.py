@@ -11,17 +11,21 @@ import torch
 from torch import Tensor
 
 from ..data import Pair, Pairs
-from ..data.pairs import Prompt
-from ..data.prompts import Prompter
+from ..data.pairs import Prompt, as_messages
+from ..models.identity import digest
 from .bench import Bench
-from .examples import digest
 
 Messages = Sequence[Mapping[str, str]]
 Grades = Sequence[Sequence[float | None]]
 
 
 class Scorer(Protocol):
-    """A search also reads an optional ``procedure``: "bounded" (the default), "dense" or "peak"."""
+    """A search also reads these, if they are there.
+
+    ``procedure``: "bounded" (the default), "dense" or "peak". ``bounds``: the lowest and the highest grade.
+    ``margins(bench, pairs)``: finer grades, to rank by where the unsteered model is at a bound. ``settings``: JSON that
+    changes the grades but is not in the name.
+    """
 
     @property
     def name(self) -> str:
@@ -34,7 +38,7 @@ class Scorer(Protocol):
 def after(primer: Messages, prompt: Prompt) -> Prompt:
     if not primer:
         return prompt
-    return [*primer, *([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)]
+    return [*primer, *as_messages(prompt)]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Preference:
     """1 where a pair's positive answer has the higher mean log-probability a token, else 0."""
 
     name = "preference"
+    bounds = (0, 1)
 
     def margins(self, bench: Bench, pairs: Sequence[Pair]) -> Tensor:
         """``[candidates, pairs]``: the positive answer's mean log-probability minus the negative answer's."""
@@ -78,6 +83,7 @@ class MultipleChoice:
     primer: Messages = PRIMER
     seed: int = 0
     procedure = "dense"
+    bounds = (0, 1)
 
     @property
     def name(self) -> str:
@@ -101,9 +107,13 @@ class MultipleChoice:
             prompt = [*prompt[:-1], {**prompt[-1], "content": _choice(prompt[-1]["content"], *options)}]
         return Pair(prompt, *("BA" if swapped else "AB"))
 
-    def __call__(self, bench: Bench, pairs: Pairs) -> Grades:
+    def margins(self, bench: Bench, pairs: Sequence[Pair]) -> Tensor:
+        """``[candidates, pairs]``: the positive letter's log-probability minus the negative letter's."""
         primed = [pair._replace(prompt=after(self.primer, pair.prompt)) for pair in self.as_letters(pairs)]
-        return _wins(Preference().margins(bench, primed))
+        return Preference().margins(bench, primed)
+
+    def __call__(self, bench: Bench, pairs: Pairs) -> Grades:
+        return _wins(self.margins(bench, pairs))
 
 
 @dataclass(frozen=True)
@@ -127,7 +137,7 @@ class Disfluency:
     def __call__(self, bench: Bench, pairs: Pairs) -> Grades:
         prompts, plain = [pair.prompt for pair in pairs], bench.of([None])
         rows = [*plain.answer_tokens(prompts), *bench.answer_tokens(prompts)]
-        encoded = Prompter(bench.tokenizer).prompts(prompts)
+        encoded = bench.prompter.prompts(prompts)
         grades = []
 
         @functools.cache
@@ -143,9 +153,7 @@ class Disfluency:
         return grades
 
     def _is_broken(self, bench: Bench, own: list[int], usual: list[int]) -> bool:
-        own_blank, usual_blank = (
-            not bench.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in (own, usual)
-        )
+        own_blank, usual_blank = (not bench.prompter.answer(ids) for ids in (own, usual))
         return (own_blank and not usual_blank) or _repeats(own) > max(self.repetition, _repeats(usual) + 0.2)
 
 

@@ -36,21 +36,27 @@ class Trials:
             reply = self._answer(*ask)
 
     def _answer(self, needed: list[Measurement], likely: list[Measurement]) -> list[float | None]:
-        for name, (scorer, pairs) in self._jobs.items():
+        for name in self._jobs:
             now, later = ([s for n, s in each if n == name and (n, s) not in self.values] for each in (needed, likely))
             # Rows that the last batch has to spare go to what will probably be asked for next.
             settings = list(dict.fromkeys(now + later))[: -(-len(set(now)) // self._width) * self._width]
             for first in range(0, len(settings), self._width):
                 batch = settings[first : first + self._width]
-                rows = measure(
-                    scorer, self._bench.of([self._candidate(setting) for setting in batch]), pairs, self._journal.team
-                )
-                self._journal.add(
-                    {(name, s): Value(mean(r), len(pairs) - len(r)) for s, r in zip(batch, rows, strict=True)}
-                )
+                self._journal.add({(name, s): v for s, v in zip(batch, self.measure(name, batch), strict=True)})
                 self._bar.update(len(batch))
         self.used |= dict.fromkeys(needed)
-        return [self.values[each].mean for each in needed]
+        return [self._trusted_mean(*each) for each in needed]
+
+    def measure(self, name: str, settings: Sequence[Setting]) -> list[Value]:
+        scorer, pairs = self._jobs[name]
+        rows = measure(scorer, self._bench.of(list(map(self._candidate, settings))), pairs, self._journal.team)
+        return [Value(mean(row), len(pairs) - len(row)) for row in rows]
+
+    def _trusted_mean(self, name: str, setting: Setting) -> float | None:
+        """None if over half of the unsteered model's grades are lost, since the few that are left may flatter."""
+        value, count = self.values[name, setting], len(self._jobs[name][1])
+        usual = self.values.get((name, Setting()), value)
+        return value.mean if 2 * (count - value.ungraded) >= count - usual.ungraded else None
 
     def _candidate(self, setting: Setting) -> Steering | None:
         if setting not in self._candidates:
@@ -70,5 +76,5 @@ class Trials:
             if set(heads) <= set(spaces):
                 blank = {"method": names[tuple(heads)], "heads": heads, "strengths": dict(setting.strengths)}
                 trial = trials.setdefault(setting, blank | {"score": None, "degradation": None, "ungraded": 0})
-                trial |= {name: value.mean, "ungraded": trial["ungraded"] + value.ungraded}
+                trial |= {name: value.mean, "ungraded": trial["ungraded"] + value.ungraded * (name != "margin")}
         return list(trials.values())

@@ -58,13 +58,16 @@ def test_foreign_and_newer_files(kind, tmp_path):
 def test_a_version_1_journal_opens_whole_and_a_newer_one_is_refused(tmp_path):
     content = (TESTS / "tuning/version_1.trials.jsonl").read_text()
     (path := tmp_path / "journal").write_text(content)
-    assert Journal(path, IDENTITY, Team()).values == {
+    truth = {
         ("score", Setting()): Value(0.5, 0),
         ("degradation", Setting((("q", 4), ("v", 2)), (("q", 1.5), ("v", -0.25)))): Value(None, 3),
     }
-    path.write_text(content.replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(ValueError, match="upgrade disco_kernels"):
-        Journal(path, IDENTITY, Team())
+    with Journal(Team()) as journal:
+        journal.open(path, {}, IDENTITY, lambda name, settings: [truth[name, each] for each in settings])
+    assert journal.values == truth and path.read_text().startswith(content)
+    path.write_text(content.replace('"format_version": 1', '"format_version": 3'))
+    with pytest.raises(ValueError, match="upgrade disco_kernels"), Journal(Team()) as journal:
+        journal.open(path, {}, IDENTITY, None)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits")

@@ -5,12 +5,24 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import disco_kernels as dk
 from disco_kernels.lenses import training
 from disco_kernels.lenses.translators import Translators
 from disco_kernels.models.unembedding import Unembedding
-from tests.support import DEVICE, FAMILIES, TRITON, assert_same, random_steering, tiny_model, tiny_tokenizer, tokens
+from tests.support import (
+    DEVICE,
+    FAMILIES,
+    TRITON,
+    assert_same,
+    hooked,
+    random_steering,
+    tiny_model,
+    tiny_tokenizer,
+    tokens,
+)
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then (at 9) it's off to bed! " * 20
 SMALL = {"steps": 6, "batch_tokens": 32, "window": 16}
@@ -66,15 +78,17 @@ def test_a_resumed_training_equals_an_unbroken_one(tmp_path, monkeypatch, stop):
     if stop is MemoryError:
         monkeypatch.setattr(training._Checkpoint, "save", lambda self, save=training._Checkpoint.save, **_: save(self))
 
-    def fail(*_):
-        calls.append(1)
-        if len(calls) == 4:
+    def fail(_, __, arguments, ___):
+        calls.extend([1] * (arguments["input_ids"].shape[1] == SMALL["window"]))
+        if len(calls) == 4 and not resuming:
             raise stop
 
-    model.register_forward_hook(fail)
+    resuming = False
+    model.register_forward_hook(fail, with_kwargs=True)
     with pytest.raises(stop):
         lens.train(tiny_tokenizer(), TEXT, **SMALL, checkpoint=path)
     assert lens.translators is None
+    resuming = True
     with pytest.raises(ValueError, match="other steps"):
         trained(model, steps=7, checkpoint=path)
     lens.train(tiny_tokenizer(), TEXT, **SMALL, checkpoint=path)
@@ -95,6 +109,33 @@ def test_a_checkpoint_belongs_to_its_steering(tmp_path):
         trained(model, checkpoint=tmp_path / "checkpoint")
     with pytest.raises(ValueError, match="other steering"):
         trained(model, checkpoint=tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("older", [False, True])
+def test_a_checkpoint_resumes_only_on_a_model_that_computes_the_same(tmp_path, monkeypatch, older):
+    model, path = tiny_model(), tmp_path / "checkpoint"
+    truth = trained(model)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        add = training.Trainer.add_gradients
+        patch.setattr(training.Trainer, "add_gradients", lambda t, w: interrupt() if len(t.losses) == 3 else add(t, w))
+        trained(model, checkpoint=path)
+    if older:
+        with safe_open(path, "pt") as opened:
+            metadata = {name: value for name, value in opened.metadata().items() if name != "model_identity"}
+            tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        save_file(tensors, path, metadata)
+    before = path.read_bytes()
+    with (
+        hooked(model, random_steering(model), v=0.1),
+        pytest.raises(ValueError, match="spot check disagrees" if older else "different results"),
+    ):
+        trained(model, checkpoint=path)
+    assert path.read_bytes() == before
+    assert all(map(torch.equal, trained(model, checkpoint=path).translators, truth.translators))
+
+
+def interrupt():
+    raise KeyboardInterrupt
 
 
 def test_a_checkpoint_replaces_no_other_file(tmp_path):

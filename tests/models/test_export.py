@@ -1,9 +1,12 @@
 import copy
 import json
+import shutil
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
+import huggingface_hub
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -11,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import disco_kernels as dk
-from disco_kernels.models.exports import sources
+from disco_kernels.models.exports import companions, sources
 from tests.support import (
     ALL_FAMILIES,
     DEVICE,
@@ -180,3 +183,55 @@ def test_a_private_folder_stays_private_and_a_lost_path_is_not_sent_to_the_hub(t
     (tmp_path / "out").mkdir(0o700)
     folder = dk.export(model, random_steering(model), tmp_path / "out", tokenizer=tiny_tokenizer(), **QV)
     assert not any(path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir()))
+
+
+@pytest.mark.parametrize(("strengths", "lost"), [({"q": 0.1, "v": 2.0}, "'q'"), ({"attn_in": 0.03}, "'attn_in'")])
+def test_a_large_offset_does_not_hide_one_that_is_rounded_away(tmp_path, strengths, lost):
+    model = tiny_model("qwen2").bfloat16()
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.bias.fill_(40)
+    steering = random_steering(model, spaces=dk.SPACES)
+    with pytest.raises(ValueError, match=f"rounding the biases of ._proj.*{lost}"):
+        dk.export(model, steering, tmp_path / "out", tokenizer=tiny_tokenizer(), **strengths)
+    assert dk.export(model, steering, tmp_path / "out", tokenizer=tiny_tokenizer(), q=50.0, v=2.0).is_dir()
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """The model lab/tiny in a Hub cache of its own, with the Hub out of reach."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(companions, "scan_cache_dir", lambda: huggingface_hub.scan_cache_dir(tmp_path / "hub"))
+    stored(folder := tmp_path / "hub" / "models--lab--tiny" / "snapshots" / ("a" * 40))
+    (folder / "LICENSE.txt").write_text("Pass this on")
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs" / "main").write_text(folder.name)
+    return folder
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_model_from_the_hub_keeps_its_tokenizer_and_licence(tmp_path, snapshot, by_name):
+    model = load("lab/tiny")
+    folder = dk.export("lab/tiny" if by_name else model, random_steering(model), tmp_path / "out", **QV)
+    for name in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "LICENSE.txt":
+        assert (folder / name).read_bytes() == (snapshot / name).read_bytes()
+
+
+def test_what_is_cached_is_kept_when_the_hub_fails_and_doubt_is_reported(tmp_path, snapshot, monkeypatch):
+    model = load("lab/tiny")
+    model.config._commit_hash = None  # as in Transformers 5.27
+    (shutil.copytree(snapshot, snapshot.with_name("b" * 40)) / "LICENSE.txt").write_text("Another")
+    monkeypatch.setattr(sources, "snapshot_download", mock.Mock(side_effect=OSError("offline")))
+    with pytest.warns(UserWarning) as said:
+        folder = dk.export(model, random_steering(model), tmp_path / "out", **QV)
+    assert "several revisions" in str(said[0].message) and "may lack" in str(said[1].message)
+    assert (folder / "LICENSE.txt").read_text() == "Pass this on" and (folder / "tokenizer.json").exists()
+
+
+def test_another_tokenizer_leaves_nothing_of_the_old_one_but_the_licence_stays(tmp_path):
+    model = stored(source := tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    for name in "vocab.json", "tekken.json", "additional_chat_templates/tools.jinja", "LICENCE":
+        (source / name).write_text("{}")
+    folder = dk.export(model, random_steering(model), tmp_path / "out", tokenizer=tiny_tokenizer(), **QV)
+    assert [path.name for path, content in contents(folder).items() if content == b"{}"] == ["LICENCE"]

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -61,3 +63,24 @@ def test_recomputing_after_a_borrowed_patch_is_gone_names_the_cause():
         loss = model(ids, labels=ids).loss
     with pytest.raises(RuntimeError, match="no longer patched"):
         loss.backward()
+
+
+@pytest.mark.parametrize("one_block", [False, True])
+def test_a_sum_of_a_learned_and_a_fixed_steering_trains_as_hooks_do(one_block, tmp_path):
+    model, ids = tiny_model().requires_grad_(False), tokens(2, 5)
+    fixed, learned, truth = random_steering(model, 1).at(q=0.5, v=1), *(random_steering(model, 2, "v") for _ in "ab")
+    optimiser = torch.optim.SGD([each.vectors["v"].requires_grad_() for each in (learned, truth)], lr=5)
+    total = (learned.at(v=2) + fixed + fixed).only("q", "v").at(q=1, v=1)
+    truth_model = tiny_model().requires_grad_(False)
+    with dk.steer(model, total) if one_block else contextlib.nullcontext():
+        for _ in range(3):
+            with contextlib.nullcontext() if one_block else dk.steer(model, total):
+                model(ids, labels=ids).loss.backward()
+            with hooked(truth_model, truth, v=2.0), hooked(truth_model, fixed, q=1.0, v=2.0):
+                truth_model(ids, labels=ids).loss.backward()
+            assert_same(learned.vectors["v"].grad, truth.vectors["v"].grad)
+            optimiser.step()
+            optimiser.zero_grad()
+    total.save(tmp_path / "sum")
+    parts = [2 * each.vectors["v"].detach() * each.masks["v"][..., None] for each in (truth, fixed)]
+    assert_same(dk.Steering.load(tmp_path / "sum").vectors["v"], sum(parts))

@@ -43,6 +43,13 @@ def test_a_file_with_some_blocks(tmp_path):
         dk.Steering.load(path).validate(dk.Geometry(5, 6, 1, 1, 6))
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_file_that_starts_at_layer_0_as_easysteers_do(tmp_path, dtype):
+    path = foreign(tmp_path / "s.gguf", {f"direction.{layer}": np.full(6, layer + 1, dtype) for layer in range(3)})
+    loaded = dk.Steering.load(path)
+    assert loaded.vectors["residual"][:, 0, 0].tolist() == [1, 2, 3] and loaded.masks["residual"].all()
+
+
 def test_nothing_is_dropped_or_replaced_unasked(tmp_path):
     steering, path = dk.Steering({"residual": torch.ones(3, 1, 4), "v": torch.ones(3, 1, 4)}), tmp_path / "s.gguf"
     with pytest.raises(ValueError, match="layer 0"):
@@ -58,9 +65,9 @@ def test_nothing_is_dropped_or_replaced_unasked(tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        ({"direction.0": np.ones(4, "f4")}, "expected direction.1"),
-        ({"direction.99999999": np.ones(4, "f4")}, "expected direction.1"),
-        ({"direction.1": np.ones(4, "f2")}, "float32"),
+        ({"direction.01": np.ones(4, "f4")}, "expected direction.0"),
+        ({"direction.99999999": np.ones(4, "f4")}, "expected direction.0"),
+        ({"direction.1": np.ones(4, "i4")}, "float32"),
         ({"direction.1": np.ones((2, 4), "f4")}, "1-D"),
         ({"direction.1": np.ones(4, "f4"), "direction.2": np.ones(5, "f4")}, "several widths"),
         ({"direction.1": np.full(4, np.nan, "f4")}, "not finite"),
@@ -101,3 +108,32 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch, path):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("it was sent"))
     with pytest.raises(FileNotFoundError):
         dk.Steering.load(path)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "expected"),
+    [
+        ("hf://lab/calm", {"revision": "v1"}, ("steering.safetensors", "model", "v1")),
+        ("hf://models/lab/calm@v1/a/s.gguf", {}, ("a/s.gguf", "model", "v1")),
+        ("hf://datasets/lab/calm@refs/pr/2/s.gguf", {}, ("s.gguf", "dataset", "refs/pr/2")),
+        ("hf://lab/calm/folder", {"filename": "s.gguf"}, ("folder/s.gguf", "model", None)),
+        ("https://huggingface.co/lab/calm/blob/main/s.gguf", {}, ("s.gguf", "model", "main")),
+    ],
+)
+def test_addresses_mean_what_they_mean_to_the_hub(tmp_path, monkeypatch, source, options, expected):
+    def download(repository, filename, repo_type, revision):
+        assert (repository, filename, repo_type, revision) == ("lab/calm", *expected)
+        return foreign(tmp_path / "s", {"direction.0": np.ones(2, "f4")})
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert dk.Steering.load(source, **options).strengths == {"residual": 1}
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("hf://lab/calm@v1", "names the revision"), ("hf://buckets/a/b/s", "bucket"), ("hf://a", "URI")],
+)
+def test_an_address_that_names_no_one_file_is_refused(monkeypatch, source, cause):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("it was sent"))
+    with pytest.raises(ValueError, match=cause):
+        dk.Steering.load(source, revision="v2")

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import disco_kernels as dk
+from disco_kernels.tuning import estimation
+from disco_kernels.tuning.examples import encode
 from tests.support import DEVICE, FAMILIES, assert_same, editing, hooked, random_steering, tiny_model, tiny_tokenizer
 
 TRAINING = [dk.Pair("", "a", "abcd"), dk.Pair("Why?", "So.", "No<eos>"), dk.Pair("How", "Like this", "x")]
@@ -115,3 +117,13 @@ def test_a_hook_on_a_projection_gets_a_batch():
     truth = dk.estimate(model, tiny_tokenizer(), pairs).vectors["v"][0]
     model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, y: 2 * y[:, :, :])
     torch.testing.assert_close(dk.estimate(model, tiny_tokenizer(), pairs).vectors["v"][0], 2 * truth)
+
+
+def test_examples_are_encoded_a_few_at_a_time(monkeypatch):
+    model, tokenizer, sizes = tiny_model(), tiny_tokenizer(), []
+    truth = dk.estimate(model, tokenizer, VALIDATION, validation=TRAINING)
+    monkeypatch.setattr(estimation, "_CHARACTERS_AT_ONCE", 700)
+    monkeypatch.setattr(estimation, "encode", lambda *given: sizes.append(len(given[2])) or encode(*given))
+    batched = dk.estimate(model, tokenizer, VALIDATION, validation=TRAINING)
+    assert_same((batched.vectors, batched.accuracy), (truth.vectors, truth.accuracy))
+    assert (max(sizes), sum(sizes)) == (3, 20)

@@ -1,5 +1,6 @@
 """Every request here goes to a server that the test starts on loopback."""
 
+import argparse
 import base64
 import json
 import logging
@@ -16,15 +17,18 @@ from pathlib import Path
 import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from disco_kernels.tuning.judges import EndpointJudge, Judge, LocalJudge, grade_degradation
+from disco_kernels.cli import scoring
+from disco_kernels.tuning.judges import EndpointJudge, Judge, LocalJudge, grade_degradation, settings_of
 from disco_kernels.tuning.judges.address import Address
+from disco_kernels.tuning.judges.chat import PROBE
 from tests.conftest import SMOLLM
 
 KEY = "sk-made/up-0123456789"
 
 
-def completion(text):
-    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}
+def completion(text, finish="stop", model="m"):
+    choice = {"index": 0, "finish_reason": finish, "message": {"role": "assistant", "content": text}}
+    return 200, {"model": model, "choices": [choice]}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -130,25 +134,121 @@ def test_other_failures_are_one_error(server, tmp_path, response, message):
 
 @pytest.mark.parametrize("empty", [completion(""), completion(" \n"), completion(None), (200, {"choices": []})])
 def test_an_empty_reply_has_no_grade_and_is_asked_for_again(server, empty):
-    responses = iter([empty, completion("1")])
+    responses = iter([empty, completion("1"), completion("0")])
     server.respond = lambda prompt: next(responses)
     judge = EndpointJudge(server.url, "m")
     assert [grade_degradation(judge, ["q"], ["a"]) for _ in range(3)] == [[None], [1.0], [1.0]]
-    assert len(server.prompts) == 2
+    assert server.prompts[2:] == [PROBE]
 
 
 def test_the_cache_tells_judges_apart_and_heals(server, tmp_path):
     def requests(url=server.url, model="m", cache=tmp_path / "new" / "folder", **options):
         server.prompts.clear()
         assert EndpointJudge(url, model, cache=cache, **options).complete(["é"]) == ["É"]
-        return len(server.prompts)
+        return server.prompts.count("é")
 
     assert [requests(cache=False), len(cached(tmp_path))] == [1, 0]
     assert [requests(), requests(), requests(server.url + "/"), requests(api_key=KEY)] == [1, 0, 0, 0]
     assert [requests(model="n"), requests(server.url + "2"), requests(max_tokens=5)] == [1, 1, 1]
+    efforts = [{"effort": "low", "seed": 1}, {"seed": 1, "effort": "low"}, {"effort": "high", "seed": 1}]
+    assert [requests(parameters=each) for each in efforts] == [1, 0, 1]
     for path in cached(tmp_path):
         path.write_bytes(b'"\xff')
     assert [requests(), requests()] == [1, 0]
+
+
+@pytest.mark.parametrize("prompts", [["a"], ["a", "b"]], ids=["all cached", "some cached"])
+def test_another_model_behind_the_same_name_grades_anew(server, prompts):
+    server.respond = lambda prompt: completion("1", model="small")
+    first = EndpointJudge(server.url, "m")
+    assert first.complete(["a"]) == ["1"]
+    before = settings_of(first)
+    server.respond = lambda prompt: completion("4", model="large")
+    second = EndpointJudge(server.url, "m")
+    assert second.complete(prompts) == ["4"] * len(prompts)
+    assert settings_of(second) != before
+    with pytest.warns(UserWarning, match="replied as large and small"):
+        assert first.complete(["a"]) == ["4"]
+
+
+def test_settings_hold_what_changes_grades_and_nothing_else(server):
+    def stated(**options):
+        return json.dumps(settings_of(EndpointJudge(server.url, "m", **options)))
+
+    assert stated() == stated(api_key=KEY, concurrency=1, timeout=5, retries=0, cache=False)
+    assert len({stated(), stated(max_tokens=9), stated(parameters={"seed": 1})}) == 3
+
+
+@pytest.mark.parametrize(("finish", "cause"), [("length", "raise max_tokens"), ("content_filter", "content filter")])
+def test_an_unfinished_reply_has_no_grade_and_is_not_cached(server, tmp_path, finish, cause):
+    server.respond = lambda prompt: completion("The scale says\n1: The answer is degraded, or", finish)
+    with pytest.warns(UserWarning, match=f"2 of 2 prompts get no grade.*{cause}"):
+        assert grade_degradation(EndpointJudge(server.url, "m"), ["q", "r"], ["a", "b"]) == [None, None]
+    assert not cached(tmp_path)
+
+
+def test_content_in_chunks_is_read_without_its_reasoning(server):
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Grade: 0"}]}
+    server.respond = lambda prompt: completion([thinking, *({"type": "text", "text": t} for t in ("Grade:", " 1"))])
+    assert EndpointJudge(server.url, "m").complete(["a"]) == ["Grade: 1"]
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_refused_prompt_has_no_grade_but_a_server_that_refuses_all_is_an_error(server, status):
+    healthy, refusal = server.respond, (status, {"error": {"message": "Flagged", "code": "anything"}})
+    server.respond = lambda prompt: refusal if prompt == "b" else healthy(prompt)
+    judge = EndpointJudge(server.url, "m", concurrency=1)
+    with pytest.warns(UserWarning, match="1 of 3 prompts get no grade.*refused the prompt.*Flagged"):
+        assert judge.complete(list("abc")) == ["A", "", "C"]
+    server.respond, server.prompts = lambda prompt: refusal, []
+    with pytest.raises(RuntimeError, match="Flagged"):
+        judge.complete(list("de"))
+    assert server.prompts == ["d", PROBE]
+
+
+def test_a_model_that_refuses_our_defaults_is_asked_in_its_own_terms(server):
+    def respond(prompt):
+        for name, code in ("max_tokens", "unsupported_parameter"), ("temperature", "unsupported_value"):
+            if name in server.last[1]:
+                return 400, {"error": {"message": f"Unsupported: {name}", "param": name, "code": code}}
+        return completion("1")
+
+    server.respond = respond
+    assert EndpointJudge(server.url, "m", max_tokens=77, concurrency=1).complete(["a", "b"]) == ["1", "1"]
+    assert server.prompts == list("aaab") and server.last[1]["max_completion_tokens"] == 77
+    with pytest.raises(RuntimeError, match="Unsupported: temperature"):
+        EndpointJudge(server.url, "m", parameters={"temperature": 0.5}).complete(["a"])
+
+
+def judge_from(arguments):
+    parser = argparse.ArgumentParser()
+    scoring.add_scorer_arguments(parser)
+    return scoring.scorers_of(parser.parse_args(arguments.split()))["degradation"].judge
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fields"),
+    [
+        ("--judge-max-tokens 9", {"temperature": 0, "max_tokens": 9}),
+        ("--judge-parameter max_completion_tokens=9", {"temperature": 0, "max_completion_tokens": 9}),
+        (
+            '--judge-parameter temperature=null --judge-parameter effort=low --judge-parameter extra={"a":false}',
+            {"max_tokens": 1024, "effort": "low", "extra": {"a": False}},
+        ),
+    ],
+)
+def test_request_fields_from_the_command_line(server, arguments, fields):
+    judge_from(f"--judge m --judge-url {server.url} {arguments}").complete(["a"])
+    assert server.last[1] == {"model": "m", "messages": [{"role": "user", "content": "a"}], **fields}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("--judge-max-tokens 9", "need --judge"), ("--judge m --judge-parameter a=1 --judge-parameter a=2", "twice")],
+)
+def test_judge_options_are_never_dropped(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        judge_from(arguments)
 
 
 @pytest.mark.parametrize("in_url", [False, True])
@@ -207,7 +307,17 @@ def test_a_bad_address_is_refused_without_being_quoted(url, key):
     assert failure.value.__context__ is None
 
 
-@pytest.mark.parametrize("option", [{"concurrency": 0}, {"retries": -1}, {"timeout": 0}, {"max_tokens": 1.5}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"concurrency": 0},
+        {"retries": -1},
+        {"timeout": 0},
+        {"max_tokens": 1.5},
+        {"parameters": {"stream": True}},
+        {"parameters": {"stop": {1}}},
+    ],
+)
 def test_bad_options_are_named(server, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         EndpointJudge(server.url, "m", **option)
@@ -245,10 +355,9 @@ def served(smollm, tmp_path):
 
 @pytest.mark.hub
 def test_a_real_server_replies_as_the_local_judge_does(served, smollm, tmp_path):
-    prompts = ["What is the capital of France?", "Reply with the number 3."]
-    judge = EndpointJudge(served, SMOLLM, concurrency=2, max_tokens=6, cache=tmp_path / "replies")
-    replies = judge.complete(prompts)
-    assert all(replies)
-    assert replies == LocalJudge(*smollm, max_tokens=6).complete(prompts)
-    assert len(cached(tmp_path / "replies")) == 2
-    assert grade_degradation(judge, ["Why?"], ["the the the"])[0] in (0.0, 1.0, None)
+    prompts = ["What is the capital of France?", "Tell me a long story."]
+    judge = EndpointJudge(served, SMOLLM, concurrency=2, max_tokens=12, cache=tmp_path / "replies")
+    for each in judge, LocalJudge(*smollm, max_tokens=12):
+        with pytest.warns(UserWarning, match="1 of 2 prompts.*cut off"):
+            assert each.complete(prompts) == ["The capital of France is Paris.", ""]
+    assert len(cached(tmp_path / "replies")) == 1

@@ -31,6 +31,7 @@ class Scripted:
         "3\n\nIt gives 2 reasons.",
         "It gives 2 reasons. Grade: 3",
         "<think>Grade: 2? No.</think>\n3",
+        "[THINK]Grade: 2? No.[/THINK]3",
     ],
 )
 def test_a_stated_grade_is_read(reply):

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import disco_kernels as dk
+from disco_kernels.report import render_report
 from disco_kernels.tuning.evaluation import interval
+from disco_kernels.tuning.methods import METHODS
 from tests.support import hooked, tiny_model, tiny_tokenizer
 
 PAIRS = dk.Pairs(dk.Pair(f"Q{i}", "ab"[i % 2] + "yy", "n" + "xz"[i % 2] + "x") for i in range(24))
@@ -38,8 +40,8 @@ def subject():
     return model, tokenizer, dk.estimate(model, tokenizer, TRAINING, validation=VALIDATION, spaces=dk.SPACES)
 
 
-def search(subject, **options):
-    return dk.search(*subject, VALIDATION, **{"scorer": Margin(), "degradation": TooStrong(), "quick": True} | options)
+def search(subject, pairs=VALIDATION, **options):
+    return dk.search(*subject, pairs, **{"scorer": Margin(), "degradation": TooStrong(), "quick": True} | options)
 
 
 def decisions(steering):
@@ -50,11 +52,12 @@ def decisions(steering):
 def test_the_result_holds_its_strengths_and_trials_and_is_the_best_of_them(subject, direction, sign, tmp_path):
     search(subject, direction=direction).save(tmp_path / "s")
     tuned = dk.Steering.load(tmp_path / "s")
-    assert set(tuned.strengths) == {"q", "v"} and 0 < sign * sum(tuned.strengths.values()) <= 2.2
+    method = "disco-qv" if sign > 0 else "disco-q"  # on this model, suppressing v does more harm than q does good
+    assert tuple(tuned.strengths) == METHODS[method] and 0 < sign * sum(tuned.strengths.values()) <= 2.2
     assert {trial["method"] for trial in tuned.trials} == {"unsteered", "disco-q", "disco-v", "disco-qv"}
     assert tuned.masks["q"].sum() == 4 and not subject[2].strengths
-    fluent = [trial for trial in tuned.trials if trial["method"] == "disco-qv" and not trial["degradation"]]
-    best = max(fluent, key=lambda trial: sign * trial["score"])
+    fluent = [trial for trial in tuned.trials if trial["method"] == method and not trial["degradation"]]
+    best = max((trial for trial in fluent if trial["score"] is not None), key=lambda trial: sign * trial["score"])
     assert best["strengths"] == tuned.strengths
     with hooked(subject[0], tuned, **tuned.strengths):
         truth = [sum(Margin()(dk.Bench(*subject[:2], [None], 1), pairs)[0]) / 8 for pairs in (VALIDATION, TEST)]
@@ -87,6 +90,69 @@ def test_a_killed_search_resumes_without_repeating_a_trial(subject, tmp_path):
     with pytest.raises(ValueError, match="not a search journal"):
         search(subject, journal=journal)
     assert journal.read_text() == "my notes"
+
+
+class Landscape:
+    """Its grade is a function of the strengths."""
+
+    name = "landscape"
+
+    def __init__(self, grade, **attributes):
+        self.grade = grade
+        vars(self).update(attributes)
+
+    def __call__(self, bench, pairs):
+        return [[self.grade(**(c.strengths if c else {}))] * len(pairs) for c in bench.candidates]
+
+
+@pytest.mark.parametrize("procedure", ["bounded", "dense", "peak"])
+@pytest.mark.parametrize("grade", [lambda q=0, v=0: 0.7 - q - v, lambda **_: 0.7])
+def test_a_search_that_does_not_beat_the_unsteered_model_stores_strength_0(subject, procedure, grade):
+    with pytest.warns(UserWarning, match="strength 0: no setting beat the unsteered model's score of 0.7"):
+        tuned = search(subject, scorer=Landscape(grade, procedure=procedure))
+    assert tuned.strengths == {"q": 0, "v": 0} and tuned.provenance["search"]["validation_score"] == 0.7
+    page = render_report(title="", steering=tuned, trials=tuned.trials[:1], evaluation=None, scatter=[])
+    assert "no setting beat" in page
+
+
+def test_a_space_that_spoils_the_other_is_left_out(subject):
+    assert search(subject, scorer=Landscape(lambda q=0, v=0: v - 99 * q)).strengths == {"v": 2.0}
+
+
+@pytest.mark.parametrize("procedure", ["bounded", "dense", "peak"])
+@pytest.mark.parametrize(("direction", "sign"), [("promote", 1), ("suppress", -1)])
+def test_at_the_ceiling_the_margin_decides_but_never_at_the_cost_of_the_score(subject, procedure, direction, sign):
+    scorer = Landscape(lambda v=0: sign * (abs(v) < 1), bounds=(-1, 1), procedure=procedure)
+    options = {"scorer": scorer, "method": "disco-v", "direction": direction}
+    with pytest.warns(UserWarning, match="at the scorer's ceiling"):
+        assert search(subject, **options).strengths == {"v": 0}
+    scorer.margins = Landscape(lambda v=0: v)
+    tuned = search(subject, **options)
+    harmless = [trial["strengths"].get("v", 0) for trial in tuned.trials if trial["score"] == sign]
+    assert tuned.strengths["v"] == max(harmless, key=abs) == tuned.provenance["search"]["validation_margin"] != 0
+
+
+@pytest.mark.parametrize("scorer", [dk.Preference(), dk.MultipleChoice(primer=())])
+def test_the_built_in_scorers_have_margins_for_their_ceiling(subject, scorer):
+    model, tokenizer, _ = subject
+    pairs = dk.MultipleChoice().as_letters(VALIDATION)
+    (margins,) = scorer.margins(dk.Bench(model, tokenizer, [None], 1), pairs)
+    easy = [p if m > 0 else dk.Pair(p.prompt, p.negative, p.positive) for p, m in zip(pairs, margins, strict=True)]
+    right, wrong = model.lm_head.weight.detach()[tokenizer.convert_tokens_to_ids(list(easy[0][1:]))]
+    steering = dk.Steering({"residual": (right - wrong).expand(2, 1, -1)}, accuracy={"residual": [[0], [1]]})
+    tuned = search((model, tokenizer, steering), easy, scorer=scorer, method="caa")
+    with hooked(model, tuned, **tuned.strengths):
+        (steered,) = scorer.margins(dk.Bench(model, tokenizer, [None], 1), easy)
+    assert steered.min() > 0 and steered.mean() > margins.abs().mean()
+
+
+def test_a_setting_that_loses_most_of_its_grades_cannot_win(subject):
+    class Silencing(Landscape):
+        def __call__(self, bench, pairs):
+            return [row if row[0] < 1 else [row[0], *[None] * 7] for row in super().__call__(bench, pairs)]
+
+    with pytest.warns(UserWarning, match="could not be read"):
+        assert 0 < search(subject, scorer=Silencing(lambda v=0: v), method="disco-v").strengths["v"] < 1
 
 
 def test_all_ten_methods_make_a_table(subject):

@@ -1,6 +1,6 @@
 """A fixed steering as additions to the biases of attention's projections."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -30,11 +30,17 @@ def check_expressible(spaces: Iterable[str], family: Family, as_adapter: bool) -
             )
 
 
-def biases_of(offsets: Offsets, spaces: Iterable[str], weight: Callable[[int, str], Tensor]) -> Biases:
-    biases: Biases = {}
-    for space in spaces:
-        for layer, offset in enumerate(offsets.fold(space, torch.device("cpu")).detach().flatten(1)):
-            for name in (_OUTPUTS | _INPUTS)[space]:
-                added = weight(layer, name).float() @ offset if space in _INPUTS else offset
-                biases[layer, name] = added + biases.get((layer, name), 0.0)
-    return biases
+def biases_of(offsets: Offsets, space: str, weight: Callable[[int, str], Tensor]) -> Biases:
+    return {
+        (layer, name): weight(layer, name).float() @ offset if space in _INPUTS else offset
+        for layer, offset in enumerate(offsets.fold(space, torch.device("cpu")).detach().flatten(1))
+        for name in (_OUTPUTS | _INPUTS)[space]
+    }
+
+
+def total(spaces: Mapping[str, Biases]) -> Biases:
+    summed: Biases = {}
+    for biases in spaces.values():
+        for place, added in biases.items():
+            summed[place] = added + summed.get(place, 0.0)
+    return summed

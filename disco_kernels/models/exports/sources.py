@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +12,15 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import has_file
 
 from ..families import find_decoder
+from ..identity import Identity, identify
 from ..plain import uncompiled
 from ..sharding import is_sharded
 
 INDEX = "model.safetensors.index.json"
-# What a served model needs besides its weights, and what its licence asks to be passed on.
-_COMPANIONS = (
-    "tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*",
-    "additional_chat_templates/*", "*processor_config.json", "generation_config.json", "LICENSE*", "NOTICE*",
-    "USE_POLICY*", "disco_steering.json",
-)  # fmt: skip
 _PROJECTION = re.compile(r"(?!.*vision).*layers\.(\d+)\.self_attn\.([qkvo])_proj\.weight")
 
 
@@ -36,11 +31,21 @@ class Source:
     name: str
     sizes: dict[str, int]
     config: dict[str, Any]
-    revision: str | None = None
-    on_hub = True  # a name that is not a folder may be looked up
+    revision: str | None = None  # its commit on the Hub, where that is known
+    adapter: str | None = None  # one that has been merged into the model
+    tokenizer: Any = None  # that adapter's own
 
     def tensor(self, name: str) -> Tensor:
         raise NotImplementedError
+
+    def identity(self) -> Identity:
+        """That of the model as Transformers would load it."""
+
+        def stored(name: str, absent: Tensor) -> Tensor:
+            keys = [key for key in self.sizes if f".{key}".endswith(f".{name}") and "vision" not in key]
+            return self.tensor(min(keys, key=len)) if keys else absent  # as a tied unembedding is
+
+        return identify(self.model, read=stored)
 
     def projections(self) -> dict[tuple[int, str], str]:
         """Each projection's name, by layer and letter."""
@@ -52,21 +57,8 @@ class Source:
             )
         return names
 
-    def copy_companions(self, folder: Path) -> None:
-        """Byte for byte, so that a server reads the tokenizer that it would have read."""
-        if not self.name or not (self.on_hub or Path(self.name).is_dir()):
-            return
-        home = _home(self.name, [*_COMPANIONS, "config.json"], self.revision)
-        # A model from a subfolder, or with a resized vocabulary, may not go with the files there.
-        theirs, ours = (c.get("text_config", c) for c in (json.loads((home / "config.json").read_bytes()), self.config))
-        if any(theirs.get(key, ours.get(key)) != ours.get(key) for key in ("model_type", "hidden_size", "vocab_size")):
-            return
-        for path in (path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()):
-            (copied := folder / path.relative_to(home)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copied)
 
-
-def _home(name: str, patterns: list[str], revision: str | None) -> Path:
+def home_of(name: str, patterns: list[str], revision: str | None) -> Path:
     if name and Path(name).is_dir():
         return Path(name)
     try:
@@ -76,7 +68,11 @@ def _home(name: str, patterns: list[str], revision: str | None) -> Path:
 
 
 def source_of(model: nn.Module | str | os.PathLike[str]) -> Source:
-    source = _Stored(os.fspath(model)) if isinstance(model, str | os.PathLike) else _Loaded(model)
+    if isinstance(model, str | os.PathLike):
+        home = home_of(name := os.fspath(model), ["config.json", "adapter_config.json"], None)
+        source: Source = (_Merged if (home / "adapter_config.json").exists() else _Stored)(name, home)
+    else:
+        source = _Loaded(model)
     if source.config.get("quantization_config"):
         raise ValueError("the model is quantised; export the original, and quantise the result")
     return source
@@ -100,24 +96,42 @@ class _Loaded(Source):
             if config.tie_word_embeddings:
                 del self._tensors["lm_head.weight"]
         self.name, self.revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
-        self.config, self.on_hub = json.loads(config.to_json_string()), self.revision is not None
+        self.config = json.loads(config.to_json_string())
         self.sizes = {name: tensor.nbytes for name, tensor in self._tensors.items()}
 
     def tensor(self, name: str) -> Tensor:
         return self._tensors[name].to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
+class _Merged(_Loaded):
+    def __init__(self, name: str, home: Path) -> None:
+        config = json.loads((home / "adapter_config.json").read_bytes())
+        if config.get("peft_type") != "LORA" or any(home.glob("model*.safetensors")):
+            raise ValueError(f"{name} has a PEFT adapter, but is not just a LoRA adapter; merge it first")
+        from peft import PeftModel
+
+        base = AutoModelForCausalLM.from_pretrained(
+            config["base_model_name_or_path"], revision=config.get("revision"), use_safetensors=True
+        )
+        adapted = PeftModel.from_pretrained(base, name)
+        self._identity = identify(adapted)
+        super().__init__(adapted.merge_and_unload(safe_merge=True))
+        self.adapter = name
+        self.tokenizer = AutoTokenizer.from_pretrained(name) if has_file(name, "tokenizer_config.json") else None
+
+    def identity(self) -> Identity:
+        return self._identity
+
+
 class _Stored(Source):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, home: Path) -> None:
         self.name, self._files, self.sizes = name, {}, {}
-        home = _home(name, ["config.json", "adapter_config.json"], None)
-        if (home / "adapter_config.json").exists():
-            raise ValueError(f"{name} has a PEFT adapter, which would be left out; merge it first")
+        self.revision = None if Path(name).is_dir() else home.name  # a snapshot's folder is named for its commit
         with torch.device("meta"):
             self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(home))
         find_decoder(self.model)  # before any weights are fetched
         self.config = json.loads((home / "config.json").read_bytes())
-        home = _home(name, [INDEX, "model*.safetensors"], None)
+        home = home_of(name, [INDEX, "model*.safetensors"], None)
         shards = ["model.safetensors"]
         if not (home / shards[0]).is_file() and (home / INDEX).is_file():
             shards = sorted(set(json.loads((home / INDEX).read_bytes())["weight_map"].values()))

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..families import find_decoder
-from .biases import Biases
+from .biases import Biases, total
 from .sources import INDEX, Source
 
 _METADATA = {"format": "pt"}
@@ -24,16 +24,17 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def write_checkpoint(folder: Path, source: Source, biases: Biases, shard_bytes: int) -> None:
+def write_checkpoint(folder: Path, source: Source, spaces: dict[str, Biases], shard_bytes: int) -> None:
     if (needed := sum(source.sizes.values())) > (free := shutil.disk_usage(folder).free):
         raise OSError(errno.ENOSPC, f"the checkpoint needs {needed / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free")
     _, family = find_decoder(source.model)
+    biases = total(spaces)
     changed = {
         f"{name}.bias": _bias(source, name, biases.get(place))
         for place, name in source.projections().items()
         if place[1] in family.biases
     }
-    _check_rounding(source, biases, changed)
+    _check_rounding(source, spaces, changed)
     sizes = source.sizes | {name: bias.nbytes for name, bias in changed.items()}
     shards: list[list[str]] = [[]]
     room = shard_bytes
@@ -65,18 +66,21 @@ def _bias(source: Source, name: str, added: Tensor | None) -> Tensor:
     return bias
 
 
-def _check_rounding(source: Source, biases: Biases, changed: dict[str, Tensor]) -> None:
-    """A small offset on a large 16-bit bias is rounded away."""
-    names, lost, whole = source.projections(), 0.0, 0.0
-    for place, added in biases.items():
+def _check_rounding(source: Source, spaces: dict[str, Biases], changed: dict[str, Tensor]) -> None:
+    """A small offset on a large 16-bit bias is rounded away. Each is checked alone, or a larger one would hide that."""
+    names, errors = source.projections(), {}
+    for place, added in total(spaces).items():
         name = f"{names[place]}.bias"
-        kept = changed[name].float() - (source.tensor(name) if name in source.sizes else 0)
-        lost, whole = lost + float((kept - added).square().sum()), whole + float(added.square().sum())
-    if lost > _MOST_ROUNDING**2 * whole:
-        raise ValueError(
-            f"rounding the biases to {changed[name].dtype} would change the steering by {(lost / whole) ** 0.5:.0%}; "
-            "export an adapter, or the model in float32"
-        )
+        errors[place] = changed[name].float() - (source.tensor(name) if name in source.sizes else 0) - added
+    for space, biases in spaces.items():
+        for letter in sorted({letter for _, letter in biases}):
+            places = [place for place in biases if place[1] == letter]
+            added, error = (torch.cat([each[place] for place in places]) for each in (biases, errors))
+            if (lost := error[added != 0].norm()) > _MOST_ROUNDING * added.norm():
+                raise ValueError(
+                    f"rounding the biases of {letter}_proj to {changed[name].dtype} would change the {space!r} "
+                    f"steering there by {lost / added.norm():.0%}; export an adapter, or the model in float32"
+                )
 
 
 def write_adapter(folder: Path, source: Source, biases: Biases) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 from ...progress import progress_bar
 from .address import Address
 from .cache import ReplyCache, default_folder
-from .judge import check_at_least, check_prompts
+from .chat import PROBE, Chat
+from .judge import MAX_TOKENS, Reply, check_at_least, check_prompts, texts_of
 
 
 class EndpointJudge:
@@ -24,7 +26,8 @@ class EndpointJudge:
         timeout: Seconds to wait for the server, on each attempt.
         retries: Further attempts after a time-out, a lost connection, a rate limit or a server error.
         cache: A folder for replies. True is ``disco_kernels/judges`` in the user's cache; False or None keeps none.
-        max_tokens: The longest reply.
+        max_tokens: The longest reply, reasoning included. One that is cut off has no grade.
+        parameters: More fields for each request, such as ``{"reasoning_effort": "low"}``. None leaves a field out.
     """
 
     def __init__(
@@ -34,10 +37,11 @@ class EndpointJudge:
         *,
         api_key: str | None = None,
         concurrency: int = 8,
-        timeout: float = 60.0,
+        timeout: float = 300.0,
         retries: int = 5,
         cache: str | os.PathLike[str] | bool | None = True,
-        max_tokens: int = 32,
+        max_tokens: int = MAX_TOKENS,
+        parameters: Mapping[str, Any] | None = None,
     ) -> None:
         self._address = Address(base_url, api_key)
         if not isinstance(model, str) or not model.strip():
@@ -48,78 +52,76 @@ class EndpointJudge:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.name = f"{model} at {self._address.url}"
         self._concurrency = concurrency
-        self._settings = {"model": model, "temperature": 0, "max_tokens": max_tokens}
-        self._client = _client_for(self._address, timeout, retries)
+        self._chat = Chat(self._address, model, max_tokens, parameters or {}, timeout, retries)
+        self._served: set[str | None] = set()  # the models named in the latest replies
         self._cache: ReplyCache | None = None
         if cache:
             folder = default_folder() if cache is True else Path(cache)
-            self._cache = ReplyCache(folder, [self._address.url, self._settings])
+            self._cache = ReplyCache(folder, [self._address.url, self._chat.body])
 
     def __repr__(self) -> str:
         return f"EndpointJudge({self.name!r})"
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The request's fields, and the model that the server says it runs, which takes a request to learn."""
+        return {"request": dict(self._chat.body), "served": self._ask(PROBE).model}
+
     def complete(self, prompts: Sequence[str]) -> list[str]:
-        """The reply to each prompt. Raises RuntimeError if the server refuses a request or stays unreachable."""
+        """The reply to each prompt. It is empty where it was cut off, or the server refused that prompt alone.
+
+        Raises RuntimeError if the server refuses every request or stays unreachable.
+        """
         check_prompts(prompts)
-        replies = {prompt: self._cache.get(prompt) if self._cache else None for prompt in dict.fromkeys(prompts)}
-        waiting = [prompt for prompt, reply in replies.items() if reply is None]
+        distinct = dict.fromkeys(prompts)
+        cached = {prompt: reply for prompt in distinct if self._cache and (reply := self._cache.get(prompt))}
+        fresh = self._fetch([prompt for prompt in distinct if prompt not in cached])
+        # The model behind a name can change, and only a new reply tells.
+        if cached and not fresh:
+            self._note_served({self._ask(PROBE).model})
+        fresh |= self._fetch([prompt for prompt, reply in cached.items() if reply.model not in self._served])
+        return texts_of(self, prompts, cached | fresh)
+
+    def _fetch(self, prompts: list[str]) -> dict[str, Reply]:
+        replies: dict[str, Reply] = {}
+        if not prompts:
+            return replies
         stop = threading.Event()
+
+        def fetch(prompt: str) -> None:
+            if stop.is_set():
+                return
+            try:
+                replies[prompt] = self._ask(prompt)
+            except RuntimeError:
+                stop.set()
+                raise
+            if self._cache:
+                self._cache.put(prompt, replies[prompt])
+
         with (
-            progress_bar("Judging", "prompt", None, total=len(waiting)) as bar,
+            progress_bar("Judging", "prompt", None, total=len(prompts)) as bar,
             ThreadPoolExecutor(self._concurrency) as pool,
         ):
             try:
-                futures = {pool.submit(self._fetch, prompt, stop): prompt for prompt in waiting}
-                for future in as_completed(futures):
-                    replies[futures[future]] = future.result()
+                for future in as_completed([pool.submit(fetch, prompt) for prompt in prompts]):
+                    future.result()
                     bar.update()
             finally:  # on an error or Ctrl-C, requests in flight finish and are cached, and no more begin
                 stop.set()
-        return [replies[prompt] or "" for prompt in prompts]
+        self._note_served({reply.model for reply in replies.values()})
+        return replies
 
-    def _fetch(self, prompt: str, stop: threading.Event) -> str | None:
-        if stop.is_set():
-            return None
+    def _ask(self, prompt: str) -> Reply:
         try:
-            reply = self._address.redact(self._request(prompt))
-        except Exception as error:  # whatever the client raises may quote the key
-            problem = self._address.redact(_describe(error))
-        else:
-            if self._cache:
-                self._cache.put(prompt, reply)
-            return reply
-        stop.set()
-        kept = ". Finished replies are cached" if self._cache else ""
-        # Raised outside the handler, so that the client's error is not chained to this one.
-        raise RuntimeError(f"the judge {self.name} failed: {' '.join(problem.split()):.300}{kept}")
+            return self._chat.ask(prompt)
+        except RuntimeError as error:
+            kept = ". Finished replies are cached" if self._cache else ""
+            failure = RuntimeError(f"the judge {self.name} failed: {error}{kept}")
+        raise failure
 
-    def _request(self, prompt: str) -> str:
-        response = self._client.chat.completions.create(
-            messages=[{"role": "user", "content": prompt}], **self._settings
-        )
-        if getattr(response, "choices", None) is None:
-            raise ValueError(f"its answer is not a chat completion: {response}")
-        return (response.choices[0].message.content or "") if response.choices else ""
-
-
-def _describe(error: Exception) -> str:
-    # The client says only "Connection error."; the cause says which.
-    return str(error).rstrip(".") + (f" ({error.__cause__})" if error.__cause__ else "")
-
-
-def _client_for(address: Address, timeout: float, retries: int) -> Any:
-    try:
-        import openai
-    except ImportError as error:
-        raise ImportError("EndpointJudge needs the openai package: pip install openai") from error
-    headers: dict[str, Any] = {"Authorization": address.authorization}
-    if not address.is_openai:
-        headers |= {"OpenAI-Organization": openai.Omit(), "OpenAI-Project": openai.Omit()}
-    return openai.OpenAI(
-        base_url=address.url,
-        api_key="unused",  # or the client would take the environment's
-        default_headers=headers,
-        timeout=timeout,
-        max_retries=retries,
-        http_client=openai.DefaultHttpxClient(follow_redirects=False),  # prompts go only where the user said
-    )
+    def _note_served(self, models: set[str | None]) -> None:
+        if len(names := sorted(filter(None, self._served | models))) > 1:
+            message = f"the judge {self.name} has replied as {' and '.join(names)}, whose grades may not be comparable"
+            warnings.warn(message, stacklevel=2)
+        self._served = models

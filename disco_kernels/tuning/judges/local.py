@@ -2,18 +2,21 @@
 
 import contextlib
 import functools
+import json
 import re
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ...data.layouts import is_mistral_common
 from ...data.prompts import Prompter
+from ...models.identity import digest, model_digest
 from ...models.patching import in_eval_mode
 from ...models.steer import unsteered
 from ...progress import progress_bar
 from ...runtime.generation import generate
 from ..bench import continuations
-from .judge import check_at_least, check_prompts
+from .judge import CUT_OFF, MAX_TOKENS, Reply, check_at_least, check_prompts, texts_of
 
 # Each overrides what a checkpoint's generation config may say.
 _GREEDY = {
@@ -23,6 +26,7 @@ _GREEDY = {
     "repetition_penalty": 1.0,
     "return_dict_in_generate": False,
 }
+_REASONING_ENDS = ("</think>", "[/THINK]", "<|message|>")
 
 
 class LocalJudge:
@@ -32,61 +36,85 @@ class LocalJudge:
         model: Any causal language model.
         tokenizer: Its tokenizer.
         batch_size: The most prompts that run at once.
-        max_tokens: The longest reply.
+        max_tokens: The longest reply, reasoning included. One that is cut off has no grade.
+        template_arguments: For the chat template. Thinking is off unless they turn it on.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, *, batch_size: int = 16, max_tokens: int = 32) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        batch_size: int = 16,
+        max_tokens: int = MAX_TOKENS,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         if not hasattr(model, "generate"):
             raise TypeError(f"a local judge needs a causal language model, not {type(model).__name__}")
         check_at_least(1, batch_size=batch_size, max_tokens=max_tokens)
         self.name = f"local:{model.config.name_or_path or model.config.model_type}"
-        self._model, self._tokenizer, self._prompter = model, tokenizer, Prompter(tokenizer)
+        self._model, self._tokenizer = model, tokenizer
+        self._prompter = Prompter(tokenizer, template_arguments=template_arguments)
         self._batch_size, self._max_tokens = batch_size, max_tokens
         self._control_start = _control_start(tokenizer)
-        ends = model.generation_config.eos_token_id
-        self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+        vocabulary = tokenizer.get_vocab()
+        self._reasoning_ends = {vocabulary[token] for token in _REASONING_ENDS if token in vocabulary}
 
     def __repr__(self) -> str:
         return f"LocalJudge({self.name!r})"
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Read from the model as it is now, which costs about one forward pass."""
+        generation = json.loads(self._model.generation_config.to_json_string(ignore_metadata=True))
+        return {
+            "model": model_digest(self._model),
+            "tokenizer": digest([self._tokenizer.get_vocab(), self._encode("How a prompt is laid out")]),
+            "template_arguments": self._prompter.arguments,
+            "generation": generation | _GREEDY | {"transformers_version": None, "max_new_tokens": self._max_tokens},
+        }
+
     def complete(self, prompts: Sequence[str]) -> list[str]:
-        """The greedy reply to each prompt. It is empty for a prompt that does not fit the model's context."""
+        """The greedy reply to each prompt. It is empty where it was cut off, by ``max_tokens`` or by the context."""
         check_prompts(prompts)
         if not prompts:
             return []
         rows = {prompt: self._encode(prompt) for prompt in dict.fromkeys(prompts)}
-        waiting = sorted(self._fitting(rows), key=lambda prompt: -len(rows[prompt]))  # less padding
-        replies: dict[str, str] = {}
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        room = {prompt: min(self._max_tokens, context - len(row)) for prompt, row in rows.items()}
+        too_long = Reply(problem=f"the prompt and its reply do not fit the {context:,} tokens of context")
+        replies = {prompt: too_long if room[prompt] < self._max_tokens else Reply(problem=CUT_OFF) for prompt in rows}
+        waiting = sorted((prompt for prompt in rows if room[prompt] > 0), key=lambda prompt: -len(rows[prompt]))
         with (
             _unsteered(self._model) as run,
             in_eval_mode(self._model),
             progress_bar("Judging", "prompt", None, total=len(waiting)) as bar,
         ):
-            for start in range(0, len(waiting), self._batch_size):
-                batch = waiting[start : start + self._batch_size]
-                replies.update(zip(batch, self._reply(run, [rows[prompt] for prompt in batch]), strict=True))
-                bar.update(len(batch))
-        return [replies.get(prompt, "") for prompt in prompts]
+            while waiting:
+                # The longest row limits its batch. Those that it cut short run again, with more room.
+                batch, waiting = waiting[: self._batch_size], waiting[self._batch_size :]
+                limit, again = room[batch[0]], []
+                for prompt, made in zip(batch, self._run(run, [rows[p] for p in batch], limit), strict=True):
+                    if len(made) < limit:
+                        replies[prompt] = Reply(self._conclusion(made))
+                    elif room[prompt] > limit:
+                        again.append(prompt)
+                waiting = again + waiting
+                bar.update(len(batch) - len(again))
+        return texts_of(self, prompts, replies)
 
     def _encode(self, prompt: str) -> list[int]:
         # A space after its first character turns a control token into text.
         content = self._control_start.sub(r"\g<0> ", prompt)
         return self._prompter.prompts([[{"role": "user", "content": content}]])[0]
 
-    def _fitting(self, rows: dict[str, list[int]]) -> list[str]:
-        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
-        fitting = [prompt for prompt, row in rows.items() if not context or len(row) + self._max_tokens <= context]
-        if len(fitting) < len(rows):
-            warnings.warn(
-                f"{len(rows) - len(fitting):,} of {len(rows):,} prompts do not fit the {context:,} tokens of context "
-                f"of the judge {self.name}, and get no grade",
-                stacklevel=3,
-            )
-        return fitting
+    def _run(self, run: Callable[..., Any], rows: list[list[int]], limit: int) -> list[list[int]]:
+        return continuations(self._model, rows, limit, run, eos_token_id=self._prompter.ends(self._model), **_GREEDY)
 
-    def _reply(self, run: Callable[..., Any], rows: list[list[int]]) -> list[str]:
-        made = continuations(self._model, rows, self._max_tokens, run, eos_token_id=self._ends or None, **_GREEDY)
-        return [self._tokenizer.decode(row, skip_special_tokens=True) for row in made]
+    def _conclusion(self, made: list[int]) -> str:
+        """Cut by token, because the end of reasoning may be a special token, which decoding drops."""
+        start = max((index + 1 for index, token in enumerate(made) if token in self._reasoning_ends), default=0)
+        return str(self._tokenizer.decode(made[start:], skip_special_tokens=True))
 
 
 @contextlib.contextmanager
@@ -104,6 +132,7 @@ def _unsteered(model: Any) -> Iterator[Callable[..., Any]]:
 
 def _control_start(tokenizer: Any) -> re.Pattern[str]:
     """Matches the first character of a control token. Some, such as ``<tool_call>``, are not marked special."""
-    added = tokenizer.added_tokens_decoder.values()
+    # Mistral's own backend never reads text as a control token.
+    added = () if is_mistral_common(tokenizer) else tokenizer.added_tokens_decoder.values()
     controls = [re.escape(str(token)) for token in added if token.special or str(token).startswith(("<", "["))]
     return re.compile(f"(?={'|'.join(controls) or '(?!)'}).")

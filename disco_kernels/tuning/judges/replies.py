@@ -9,13 +9,15 @@ _FORMS = (
     re.compile(rf"{_NUMBER}(?::|\s+[-\u2013\u2014])\s+\D+"),  # as the scale is written; "1. ..." would be a list
     re.compile(rf".*?{_LABEL}{_NUMBER}(?:\.|[.,:;]\s\D*|\s+[-(\u2013\u2014]\D*)?", re.IGNORECASE),
 )
+_REASONING_START = re.compile(r"<think>|\[THINK\]")
+_REASONING_END = re.compile(r"</think>|\[/THINK\]")
 _MARKUP = re.compile(r"""[*_`#"'\[\]{}]""")
 
 
 def read_grade(reply: str, lowest: int, highest: int, *, whole: bool = True) -> float | None:
     """The one grade that the reply states, or None if it states none, several, or one that is off the scale."""
-    conclusion = reply.rpartition("</think>")[2]
-    if "<think>" in conclusion:  # cut off while reasoning
+    conclusion = _REASONING_END.split(reply)[-1]
+    if _REASONING_START.search(conclusion):  # cut off while reasoning
         return None
     lines = [_MARKUP.sub("", line).strip() for line in conclusion.splitlines()]
     stated = [match for line in lines for form in _FORMS if (match := form.fullmatch(line))]
