@@ -14,8 +14,8 @@ from ..models.steer import unsteered
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..ops.backends import check_name, require
-from ..runtime import steer
 from ..runtime.memory import free_bytes
+from ..runtime.steer import steer_privately
 from ..steering import Steering
 from ..steering.table import Strength
 from .inputs import checked_count, checked_tokens
@@ -111,7 +111,7 @@ class Lens:
     ) -> Comparison:
         """Reads the same tokens unsteered and steered. ``start`` and the strengths are as for ``steer``."""
         unembedding = Unembedding(self.model)
-        with steer(self.model, steering, start=start, accelerate=False, **strengths):
+        with steer_privately(self.model, steering, start=start, **strengths):
             steered = Run(self, unembedding, input_ids, attention_mask, top_k)
             with unsteered(self.model):
                 plain = Run(self, unembedding, input_ids, attention_mask, top_k)

@@ -41,15 +41,21 @@ class SteeredAttention(SteeredProjection):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if "disco_hooks" in self.__dict__:  # see foreign_attention
-            cache = {} if past_key_values is None else {CACHE_ARGUMENT: past_key_values}
-            return super().forward(hidden_states, position_embeddings, attention_mask, **cache, **kwargs)
-        cache, stand_ins = kwargs.pop(CACHE_ARGUMENT, past_key_values), self.stand_ins()
-        position, current = self.disco_position, kwargs.pop(KEYWORD, None)
+            return super().forward(
+                hidden_states, position_embeddings, attention_mask, **_named(past_key_values), **kwargs
+            )
+        cache, current = kwargs.pop(CACHE_ARGUMENT, past_key_values), kwargs.pop(KEYWORD, None)
         if current is not None:
+            position = self.disco_position
             keys = current.keys[position] if current.keys and decoder_hooks.is_placeholder(attention_mask) else None
         else:
-            current = self.pass_alone(hidden_states, attention_mask, cache, kwargs)
-            keys = self._keys_alone(hidden_states, attention_mask, cache, kwargs)
+            current = SteeredAttention.pass_alone(self, hidden_states, attention_mask, cache, kwargs)
+            if not isinstance(self, SteeredAttention):  # another thread has just unpatched the model
+                return type(self).forward(
+                    self, hidden_states, position_embeddings, attention_mask, **_named(cache), **kwargs
+                )
+            position, keys = self.disco_position, self._keys_alone(hidden_states, attention_mask, cache, kwargs)
+        stand_ins = self.stand_ins()
 
         def mix(x: Tensor) -> tuple[Tensor, Tensor | None]:
             q, k, v = self.project(
@@ -72,13 +78,15 @@ class SteeredAttention(SteeredProjection):
 
     def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass:
         """The steering for a call that did not come through the decoder's hook."""
-        state, numbers = self.disco_state, None
-        if (block := state.block) is None:
-            return ForwardPass({}, None)
+        state, hold = decoder_hooks.held_state(self)
+        entry, numbers = state and decoder_hooks.entry_of_layer(state), None
+        if state is None or entry is None or (block := entry.block) is None:
+            return decoder_hooks.CallersPass({}, None, hold=hold)
         if block.start is not None:
             past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
             numbers = decoder_hooks.token_numbers(x.shape[1], past, mask, kwargs.get("position_ids"), x.device)
-        return ForwardPass(*block.select(x.shape[0], numbers, x.device), mesh=state.mesh, backend=state.backend)
+        tables, slots = block.select(x.shape[0], numbers, x.device, entry.repeats)
+        return decoder_hooks.CallersPass(tables, slots, mesh=state.mesh, backend=state.backend, hold=hold)
 
     def _keys_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> Keys | None:
         if mask is not None or not self._is_causal(kwargs) or not decoder_hooks.replaces_attention(self.config):
@@ -137,6 +145,10 @@ class SteeredAttention(SteeredProjection):
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         out, weights = function(self, q, k, v, mask, dropout=dropout, scaling=scoring.scale, **kwargs)
         return out, weights
+
+
+def _named(cache: Any) -> dict[str, Any]:
+    return {} if cache is None else {CACHE_ARGUMENT: cache}
 
 
 def _is_dense(mask: Any, config: Any) -> bool:

@@ -2,19 +2,21 @@
 
 import hashlib
 import operator
-from collections.abc import Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..steering.table import Offsets, OffsetTable
+from ..steering.table import Offsets, OffsetTable, Strength
 from .cache_stamp import NEVER, Origin, Stamp
 from .state import ensure, is_recording
 
 Start = int | Sequence[int] | Tensor | np.ndarray
 
+_FEW_ROWS = 64
 _STALE_CACHE = (
     "this KV cache was filled under another steering, or none, and continuing it would all but erase the steering. "
     "Fill the cache inside this steer block or, if it is unsteered on purpose (as a learned prefix is), "
@@ -24,8 +26,9 @@ _STALE_CACHE = (
 
 class Block:
     def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
-        self.generating: list[int] = []  # the threads inside `generate`, which repeats rows for beams
+        self.accelerated: nn.Module | None = None  # the model, with any adapter, if `model.generate` takes our loop
         self.captured = False
+        self._writing = threading.Lock()
         self.starts = _as_starts(start)
         with torch.inference_mode(False):
             self.start = torch.tensor(self.starts, device=device) if any(self.starts) else None
@@ -33,16 +36,31 @@ class Block:
         self._check_rows(offsets)
         self.table = OffsetTable(offsets, device, dtype)
         self._describe()
+        if offsets.rows <= _FEW_ROWS:  # cheap, and serves a capture that no ordinary pass precedes
+            self._make_room()
 
-    def write(self, offsets: Offsets) -> None:
-        self._check_rows(offsets)
-        if self.captured and not self.table.has_room_for(offsets):
-            raise ValueError(
-                "a CUDA graph has captured this block's table, which cannot grow: "
-                "enter the block with every row and space that you will set"
-            )
-        self.table.write(offsets)
-        self._describe()
+    def set(self, strengths: Mapping[str, Strength]) -> None:
+        with self._writing:
+            table, old = self.table, self.table.offsets
+            offsets = Offsets(old.steerings, {**old.strengths, **strengths}, old.geometry)
+            self._check_rows(offsets)
+            if table.has_room_for(offsets) and (self.captured or offsets.slots == old.slots):
+                table.write(offsets)
+            elif self.captured:
+                raise ValueError(
+                    "a CUDA graph has captured this block's table, which cannot grow: enter the block with every row "
+                    "and space that you will set, and run the model once in it before capturing"
+                )
+            else:  # a pass under way in another thread keeps the old table, in which its slots mean what they did
+                self.table = OffsetTable(offsets, table.device, table.dtype, table.capacity)
+            self._describe()
+
+    def _make_room(self) -> None:
+        """A slot for each row, since a CUDA graph's table cannot grow. That is little beside a batch's KV cache."""
+        if self.table.device.type == "cuda" and self.table.capacity < self.table.offsets.rows and not self.captured:
+            with self._writing:
+                table = self.table
+                self.table = OffsetTable(table.offsets, table.device, table.dtype, table.offsets.rows)
 
     def _check_rows(self, offsets: Offsets) -> None:
         if len(self.starts) > 1 and offsets.rows not in (1, len(self.starts)):
@@ -65,10 +83,12 @@ class Block:
             raise ValueError(f"the steering has {self.rows} rows, one for each prompt, but the batch has {batch}")
 
     def select(
-        self, batch: int, token_numbers: Tensor | None, device: torch.device
+        self, batch: int, token_numbers: Tensor | None, device: torch.device, repeats: bool
     ) -> tuple[dict[str, Tensor], Tensor | None]:
         """The tables and slots for one forward pass. ``token_numbers`` is needed if there is a ``start``."""
-        table, recording, repeats = self.table, is_recording(device), len(self.generating) > 0
+        if not (recording := is_recording(device)):
+            self._make_room()
+        table = self.table
         if torch.compiler.is_compiling():
             ensure(
                 (table.row_count == 1) | (batch % table.row_count == 0 if repeats else table.row_count == batch),
@@ -78,23 +98,23 @@ class Block:
             self.check_batch(batch, repeats)
             self.captured |= recording
         # A space that is zero now may be set before a recording runs again.
-        tables = dict(table.buffers) if recording and not self.learned else self.tables()
+        tables = dict(table.buffers) if recording and not self.learned else table.steered()
         if torch.is_grad_enabled() and not self.learned:  # the backward pass may come after the next write
             tables = {space: buffer.clone() for space, buffer in tables.items()}
         if not recording and self.rows == 1 and self.start is None:
             return tables, None
-        slots = (torch.arange(batch, device=device) * table.row_count.to(device) // batch).unsqueeze(1)
+        if recording or table.offsets.rows != batch:
+            slots = table.slots.to(device)[torch.arange(batch, device=device) * table.row_count.to(device) // batch]
+        else:
+            slots = table.slots[:batch].to(device)
+        slots = slots.unsqueeze(1)
         if self.start is not None:
             assert token_numbers is not None
             slots = torch.where(token_numbers >= self.starts_for(batch, device).unsqueeze(1), slots, -1)
         return tables, slots.int()
 
     def tables(self) -> dict[str, Tensor]:
-        """The spaces that are steered now, each ``[layers, slots, heads, width]``."""
-        table = self.table
-        if self.learned:
-            return {space: table.offsets.fold(space, table.device).contiguous() for space in table.buffers}
-        return {space: table.buffers[space] for space in table.nonzero_spaces}
+        return self.table.steered()
 
     def for_rows(self, rows: np.ndarray) -> "Block":
         """A block that steers a batch of those rows."""
@@ -112,13 +132,14 @@ class Block:
         ``real_tokens`` is the batch's padding mask, if it has one.
         """
         stamp: Stamp | None = getattr(cache, "disco_stamp", None)
-        if stamp is not None and stamp.origin.open:
+        compiling = torch.compiler.is_compiling()  # then comparing objects would tie the graph to this block
+        if stamp is not None and not compiling and stamp.origin is self.origin and stamp.is_intact(cache):
             return
         length = cache.get_seq_length()
         if not isinstance(length, Tensor) and length == 0:
             return
         device = self.table.device
-        length = torch.as_tensor(length, device=device)
+        length = length.to(device) if isinstance(length, Tensor) else torch.full((), length, device=device)
         held = length
         if real_tokens is not None:
             held = (real_tokens.to(device) & (torch.arange(real_tokens.shape[1], device=device) < length)).sum(1)
@@ -127,6 +148,7 @@ class Block:
             fits = fits & (held <= stamp.origin.steered_from.to(device)).all()
             if stamp.is_intact(cache):
                 fits = fits | (stamp.digest.to(device) == self.origin.digest)
+                fits = fits | (stamp.origin.identity.to(device) == self.origin.identity)
         ensure(fits, _STALE_CACHE)
 
     def stamp(self, cache: Any) -> None:
@@ -151,8 +173,10 @@ class RowPlan(NamedTuple):
         """``rows`` is each sequence's row in the block, and does not matter where the block has just one."""
         if block is None:
             return cls(None, {}, np.zeros_like(rows), np.zeros_like(rows))
-        offsets, starts = block.table.offsets, np.array(block.starts)
-        return cls(offsets, block.tables(), rows * (offsets.rows > 1), starts[rows * (len(starts) > 1)])
+        table, starts = block.table, np.array(block.starts)
+        offsets = table.offsets
+        slots = np.array(offsets.slots)[rows * (offsets.rows > 1)]
+        return cls(offsets, table.steered(), slots, starts[rows * (len(starts) > 1)])
 
     def is_current(self, block: Block | None) -> bool:
         return self.offsets is offsets_of(block)
@@ -162,9 +186,8 @@ class RowPlan(NamedTuple):
 
     def groups(self) -> list[int]:
         """A number for each sequence, the same for those that are steered alike."""
-        settings = [None] if self.offsets is None else self.offsets.settings()
         numbers: dict[Any, int] = {}
-        keys = zip((settings[slot] for slot in self.slots), self.starts.tolist(), strict=True)
+        keys = zip(self.slots.tolist(), self.starts.tolist(), strict=True)
         return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 

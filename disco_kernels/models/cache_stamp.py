@@ -1,11 +1,15 @@
 """The record that a steer block leaves on a KV cache, by which a later block knows whether it may continue it."""
 
+import contextlib
+import secrets
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .callers import LOCK
 from .state import is_recording
 
 NEVER = 2**62
@@ -15,28 +19,37 @@ class Origin:
     """One for each block. Values are tensors, so that compiled code does not depend on them."""
 
     def __init__(self, device: torch.device) -> None:
-        self.open = False
+        self.users = 0  # the block itself, and calls that began in it
+        self.identity = torch.tensor(secrets.randbelow(NEVER), device=device)
         self.digest = self.steered_from = torch.tensor(NEVER, device=device)
         self.unsampled: weakref.WeakSet[Stamp] = weakref.WeakSet()
 
-    def close(self) -> None:
-        """From now on others can write to its caches, so it notes what they hold."""
-        self.open = False
-        for stamp in list(self.unsampled):
-            stamp.settle()
-        self.unsampled.clear()
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """After its last user, an unpatched model can write to its caches unseen, so it notes what they hold."""
+        with LOCK:
+            self.users += 1
+        try:
+            yield
+        finally:
+            with LOCK:
+                self.users -= 1
+                stamps = [] if self.users else list(self.unsampled)
+            for stamp in stamps:
+                stamp.settle()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self  # a copy of a cache came from the same block
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"open": False, "unsampled": None}
+        return self.__dict__ | {"users": 0, "unsampled": None}
 
 
 class Stamp:
     """A cache's ``disco_stamp``: who last wrote to it, with which offsets, and a number for each token it then held.
 
-    Reading those numbers takes longer the longer the cache, so it waits until the block closes or the cache is copied.
+    Reading those numbers takes longer the longer the cache, so it waits until the block closes, or the cache is
+    copied or continued with no steering.
     """
 
     def __init__(self, cache: Any, origin: Origin) -> None:
@@ -45,12 +58,15 @@ class Stamp:
         self._cache: Any = None
         if not is_recording(origin.digest.device):  # a graph's later replays would not renew it
             self._cache = weakref.ref(cache)
-            origin.unsampled.add(self)
+            with LOCK:
+                origin.unsampled.add(self)
+            if not origin.users:  # the block has ended during another thread's pass
+                self.settle()
 
     def settle(self) -> None:
-        if self._cache is not None and (cache := self._cache()) is not None:
+        reference, self._cache = self._cache, None
+        if reference is not None and (cache := reference()) is not None:
             self.sample = _sample(cache)
-        self._cache = None
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()

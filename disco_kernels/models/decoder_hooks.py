@@ -1,25 +1,36 @@
 """The hooks on a patched decoder, which read a call's arguments and hand its layers a ``ForwardPass``."""
 
 import functools
+import inspect
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
+from .callers import LOCK, Entry
 from .families import CACHE_ARGUMENT, attentions_of, cache_in, home_of, is_causal
 from .foreign_attention import set_hooked
 from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import keys_by_layer, packed_keys, text_starts
 from .obstacles import machine_obstacles, warn_once
 from .plain import innermost_forward, is_original
-from .state import PatchState
+from .state import Hold, PatchState, is_recording
 
 READINGS = "disco_readings"  # a keyword of the model's forward, for reading its spaces
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
+
+
+@dataclass(eq=False)
+class CallersPass(ForwardPass):
+    """A pass keeps the steering that it began with, and the patch, whatever other threads do meanwhile."""
+
+    entry: Entry | None = None
+    hold: Hold | None = None
 
 
 def replaces_attention(config: Any) -> bool:
@@ -33,14 +44,16 @@ def is_placeholder(mask: Any) -> bool:
 
 
 def before_decoder(
-    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
 ) -> tuple[tuple[()], dict[str, Any]] | None:
     """A forward pre-hook that hands a ``ForwardPass`` to the layers, and keeps Transformers from building a mask."""
+    state, hold = held_state(decoder)
+    if state is None or kwargs is None:  # another thread was adding or removing this hook
+        return None
     kwargs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
     if inputs is None or inputs.ndim < 2:
         return None  # Transformers has the error for this
-    state: PatchState = decoder.disco_state
     config, device = decoder.config, inputs.device
     attentions = attentions_of(decoder)
     if [getattr(attention, "disco_position", None) for attention in attentions] != list(range(state.geometry.layers)):
@@ -58,16 +71,24 @@ def before_decoder(
     if mask is None and positions is not None and cache is None and _honours_packing(decoder, kwargs):
         starts = text_starts(positions.to(device))
 
-    current = ForwardPass({}, None)
-    if (block := state.block) is not None:
+    entry = state.callers.current()
+    current = CallersPass({}, None, mesh=state.mesh, backend=state.backend, entry=entry, hold=hold)
+    if entry is not None and (block := entry.block) is not None:
         if cache is not None:
             block.check_cache(cache, real, batch)
-        numbers: Any = None
-        if block.start is not None:
+        if block.start is None:
+            current.tables, current.slots = block.select(batch, None, device, entry.repeats)
+        else:
             past = 0 if cache is None else cache.get_seq_length()
-            numbers = token_numbers(tokens, past, mask, positions, device) if ordinary_cache else positions
+            numbers: Any = token_numbers(tokens, past, mask, positions, device) if ordinary_cache else positions
             numbers = numbers if starts is None else numbers - starts
-        current = ForwardPass(*block.select(batch, numbers, device), mesh=state.mesh, backend=state.backend)
+            current.tables, current.slots = block.select(batch, numbers, device, entry.repeats)
+            if is_recording(device):
+                entry.reach.complete = False
+            elif current.slots is not None:
+                entry.reach.add(current.slots, entry.repeats or isinstance(past, Tensor) or past > 0)
+    elif not is_recording(device) and hasattr(cache, "disco_stamp"):
+        cache.disco_stamp.settle()  # before unsteered tokens join those that it vouches for
 
     causal = is_causal(config) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if causal and ordinary_cache and replaces_attention(config) and (mask is None or real is not None):
@@ -83,6 +104,28 @@ def before_decoder(
     return (), kwargs
 
 
+def held_state(module: Any) -> tuple[PatchState | None, Hold | None]:
+    """Waits for any patching or unpatching that is under way."""
+    if torch.compiler.is_compiling():
+        return module.disco_state, None
+    with LOCK:
+        state = module.__dict__.get("disco_state")
+        return state, state and Hold(state)
+
+
+def entry_of_layer(state: PatchState) -> Entry | None:
+    """For a layer that was handed no pass. If its decoder was called before it was patched, it stays unsteered."""
+    if torch.compiler.is_compiling() or state.callers.own() is not None:
+        return state.callers.current()
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+        if hasattr(module, "layers") and getattr(module, "disco_state", None) is state:
+            return getattr(frame.f_locals["kwargs"].get(KEYWORD), "entry", None)
+        frame = frame.f_back
+    return state.callers.current()
+
+
 def follow_replacements(decoder: Any) -> bool:
     """Steers with hooks the attention modules whose code has been replaced. Returns whether all layers run ours."""
     family = decoder.layers[0].self_attn.family
@@ -95,15 +138,19 @@ def follow_replacements(decoder: Any) -> bool:
     return ours
 
 
-def after_decoder(decoder: Any, args: tuple[Any, ...], output: Any) -> None:
+def after_decoder(decoder: Any, args: tuple[Any, ...], kwargs: Any, output: Any = None) -> None:
     """A forward hook that records on the cache which steering filled it."""
+    if output is None or (current := kwargs.get(KEYWORD)) is None:  # the pass began before the model was patched
+        return
     values = list(output if isinstance(output, tuple) else output.values())
-    if (block := decoder.disco_state.block) is not None:
+    if current.entry is not None and (block := current.entry.block) is not None:
         for value in values:
             if isinstance(value, Cache):
                 block.stamp(value)
     if _checkpoints(decoder) and not torch.compiler.is_compiling() and values[0].requires_grad:
         values[0].register_hook(functools.partial(_check_still_patched, weakref.ref(decoder)))
+    if not torch.compiler.is_compiling():
+        current.hold = None  # checkpointing keeps the pass itself
 
 
 def _check_still_patched(decoder: Any, gradient: Tensor) -> None:

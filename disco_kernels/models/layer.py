@@ -20,9 +20,12 @@ class SteeredLayer(nn.Module):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         parts: Any = self._modules
-        attention, stock, current = parts["self_attn"], self.family.layer, kwargs.get(KEYWORD)
+        attention, current = parts["self_attn"], kwargs.get(KEYWORD)
         if current is None and hasattr(attention, "disco_state"):
             current = attention.pass_alone(hidden_states, kwargs.get("attention_mask"), cache_in(kwargs), kwargs)
+        if not isinstance(self, SteeredLayer):  # another thread has just unpatched the model
+            return type(self).forward(self, hidden_states, *args, **kwargs)
+        stock = self.family.layer
         if current is None or args or not is_original(stock, stock.forward):
             if current is not None and current.uses(OUTER_SPACES):
                 if args:

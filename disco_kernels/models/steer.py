@@ -1,18 +1,17 @@
-"""Puts a ``steer`` block in place on a patched model, and changes it while it is open."""
+"""Puts a ``steer`` block in place for one caller of a patched model, and changes it while it is open."""
 
-import asyncio
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from ..steering.table import Offsets, Strength
+from ..steering.table import Strength
 from .block import Block
+from .callers import Entry
 from .families import find_decoder
-from .patching import LOCK, borrowed, check_reachable
-from .state import Entry, PatchState
+from .patching import borrowed, check_reachable
+from .state import PatchState
 
 
 class Live:
@@ -26,10 +25,9 @@ class Live:
         """Changes strengths for the tokens that follow. A space that is not named keeps its strength."""
         if self._block is None:
             raise RuntimeError("this steer block has ended, so setting a strength would have no effect")
-        offsets = self._block.table.offsets
-        if unready := set(strengths) - set(offsets.spaces):
+        if unready := set(strengths) - set(self._block.table.offsets.spaces):
             check_reachable(self._model, unready)
-        self._block.write(Offsets(offsets.steerings, {**offsets.strengths, **strengths}, offsets.geometry))
+        self._block.set(strengths)
 
 
 @contextlib.contextmanager
@@ -43,62 +41,31 @@ def live_handle(model: nn.Module, block: Block) -> Iterator[Live]:
 
 
 @contextlib.contextmanager
-def entered(state: PatchState, block: Block | None) -> Iterator[None]:
-    """Puts a block, or no steering, in place of the one around it."""
-    entry = Entry(block, threading.get_ident(), _current_task())
-    with LOCK:
-        for other in state.entries:
-            if other.thread != entry.thread or (other.task not in (None, entry.task) and not other.task.done()):
-                raise RuntimeError(
-                    "another thread or task is steering this model, and a steering applies to every call of it. "
-                    "Batch the requests, with one steering a row"
-                )
-        state.entries.append(entry)
-        _activate_last(state)
-    try:
-        yield
-    finally:
-        with LOCK:
-            state.entries.remove(entry)  # not always the last: generators can close out of order
-            _activate_last(state)
+def entered(state: PatchState, entry: Entry) -> Iterator[Entry]:
+    """Puts the entry's block, or no steering, in place of the one around it."""
+    with contextlib.nullcontext() if entry.block is None else entry.block.origin.opened(), state.callers.enter(entry):
+        yield entry
 
 
 @contextlib.contextmanager
 def unsteered(model: nn.Module) -> Iterator[PatchState]:
-    """The patched model with no steering, even inside a block."""
-    with borrowed(model) as state, entered(state, None):
+    """The patched model with no steering for this caller, even inside a block."""
+    with borrowed(model) as state, entered(state, Entry(None)):
         yield state
 
 
-def block_of(model: nn.Module) -> Block | None:
-    """The block that steers the model now."""
-    return getattr(getattr(find_decoder(model)[0], "disco_state", None), "block", None)
-
-
-def _current_task() -> Any:
-    try:
-        return asyncio.current_task()
-    except RuntimeError:  # no event loop
-        return None
-
-
-def _activate_last(state: PatchState) -> None:
-    previous, state.block = state.block, state.entries[-1].block if state.entries else None
-    if previous is not None:
-        previous.origin.close()
-    if state.block is not None:
-        state.block.origin.open = True
-
-
 @contextlib.contextmanager
-def generating(block: Block | None) -> Iterator[None]:
-    """Keeps the block from ending, and lets a batch repeat each of its rows."""
-    threads = [] if block is None else block.generating
-    with LOCK:
-        threads.append(threading.get_ident())
-    try:
+def generating(state: PatchState, block: Block | None) -> Iterator[None]:
+    """Keeps a call under one block, whichever begin or end in other threads, and lets its batch repeat each row."""
+    with entered(state, Entry(block, repeats=True)) as entry:
         yield
-    finally:
-        with LOCK:
-            threads.remove(threading.get_ident())
-            LOCK.notify_all()
+    entry.reach.report()
+
+
+def state_of(model: nn.Module) -> PatchState | None:
+    return getattr(find_decoder(model)[0], "disco_state", None)
+
+
+def block_of(model: nn.Module) -> Block | None:
+    """The block that steers this caller now."""
+    return None if (state := state_of(model)) is None else state.block

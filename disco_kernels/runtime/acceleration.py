@@ -13,6 +13,7 @@ from ..models.families import find_decoder
 from ..models.obstacles import warn_once
 from ..models.packable import packing_obstacle, unwrapped
 from ..models.packed import PackedDecoder
+from ..models.reach import warn_of_missed_rows
 from ..progress import progress_bar
 from .decode_step import decode_step_for
 from .interception import SAMPLE, generate_with, overrides, replaced_method, unknown_argument
@@ -73,10 +74,13 @@ def _decode(model: nn.Module, options: Options, loop: str, input_ids: Tensor, /,
             _note_passing_on(str(reason), options)
         else:
             if options.drop_in or (options.progress is None and request.streamer is not None):
-                return scheduler.run(None)
-            total = len(request.lengths) * request.max_new_tokens
-            with progress_bar("Generating", "token", options.progress, total=total) as bar:
-                return scheduler.run(bar.update)
+                result = scheduler.run(None)
+            else:
+                total = len(request.lengths) * request.max_new_tokens
+                with progress_bar("Generating", "token", options.progress, total=total) as bar:
+                    result = scheduler.run(bar.update)
+            warn_of_missed_rows(scheduler.missed_rows())
+            return result
     return getattr(type(core), loop)(core, input_ids, **prepared)
 
 

@@ -1,7 +1,9 @@
 """What ``model.generate`` is inside a ``steer`` block."""
 
+import collections
 import contextlib
-import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,60 +11,120 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from ..models.block import Block
+from ..models.callers import LOCK, Entry, caller
 from ..models.families import outer_modules
-from ..models.patching import LOCK
-from ..models.state import PatchState
-from ..models.steer import generating
+from ..models.patching import borrowed
+from ..models.steer import generating, state_of
 from .acceleration import Call, accelerated
 from .request import Options
 
-# For each open block that accelerates, the model as `steer` got it, with any adapter around it.
-_ACCELERATED: dict[Block, nn.Module] = {}
+_POOLS = ("concurrent.futures.", "multiprocessing.pool", "anyio.")
+# For each module whose `generate` is wrapped, the model as each open block got it.
+_WRAPPED: dict[nn.Module, list[nn.Module]] = {}
+_CLASSES: collections.Counter[type] = collections.Counter()
 
 
 @contextlib.contextmanager
-def wrapping_generate(model: nn.Module, state: PatchState, block: Block, accelerate: bool) -> Iterator[None]:
-    """Nested blocks share one wrapper, which obeys whichever of them is in place when it is called."""
+def wrapping_generate(model: nn.Module) -> Iterator[None]:
+    """Covers adapters around the model too, since theirs is the ``generate`` that gets handed to a thread."""
+    modules = [module for module in outer_modules(model) if hasattr(type(module), "generate")]
     with LOCK:
-        generators: list[Any] = [module for module in outer_modules(model) if isinstance(module, GenerationMixin)]
-        for module in generators:
-            if not _is_wrapper(module.generate):
-                wrapper = functools.partial(_generate, module, own_generate(module), state)
-                wrapper.__dict__.update(__name__="generate", __wrapped__=type(module).generate)
-                module.generate = wrapper
-        if accelerate:
-            _ACCELERATED[block] = model
+        for module in modules:
+            _WRAPPED.setdefault(module, []).append(model)
+            _CLASSES[type(module)] += 1
+            _Lookup.install(type(module))
     try:
         yield
     finally:
         with LOCK:
-            _ACCELERATED.pop(block, None)
-            for module in generators if len(state.entries) == 1 else []:
-                if _is_wrapper(module.generate):
-                    previous = own_generate(module)
-                    del module.generate
-                    module.__dict__.update({} if previous is None else {"generate": previous})
+            for module in modules:
+                _WRAPPED[module].remove(model)
+                if not _WRAPPED[module]:
+                    del _WRAPPED[module]
+                _CLASSES[type(module)] -= 1
+                if not _CLASSES[type(module)]:
+                    del _CLASSES[type(module)]
+                    _Lookup.remove(type(module))
+
+
+class _Lookup:
+    """Stands on a class while one of its models is steered, because only a descriptor learns who takes an attribute.
+
+    The class itself and its other models find the ``generate`` that they always did.
+    """
+
+    def __init__(self, owner: type) -> None:
+        self._owner: Any = owner
+        self._replaced = vars(owner).get("generate")
+
+    @classmethod
+    def install(cls, owner: Any) -> None:
+        if not isinstance(vars(owner).get("generate"), cls):
+            owner.generate = cls(owner)
+
+    @classmethod
+    def remove(cls, owner: Any) -> None:
+        if isinstance(found := vars(owner).get("generate"), cls):
+            if found._replaced is None:
+                del owner.generate
+            else:
+                owner.generate = found._replaced
+
+    def __get__(self, module: Any, kind: type) -> Any:
+        direct = module is not None and inspect.getattr_static(kind, "generate") is self  # not through `super()`
+        if direct and "generate" in vars(module):
+            plain = vars(module)["generate"]
+        elif self._replaced is not None:
+            plain = self._replaced.__get__(module, kind)
+        else:
+            plain = super(self._owner, kind if module is None else module).generate
+        models = _WRAPPED.get(module, [])[-1:] if direct else []
+        return _Taken(models[0], module, plain) if models else plain
+
+    def __set__(self, module: Any, generate: Any) -> None:
+        put_back = isinstance(generate, _Taken) and generate.__self__ is module
+        vars(module)["generate"] = generate.__wrapped__ if put_back else generate
+
+    def __delete__(self, module: Any) -> None:
+        if vars(module).pop("generate", None) is None:
+            raise AttributeError("generate")
+
+
+class _Taken:
+    """A module's ``generate``, with the block that it was taken in."""
+
+    __name__ = "generate"
+
+    def __init__(self, model: nn.Module, module: Any, plain: Callable[..., Any]) -> None:
+        self._model, self.__self__, self._own = model, module, own_generate(module)
+        self.__wrapped__ = plain
+        state = state_of(model)
+        self._entry, self._taker = state and state.callers.own(), caller()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A pool may give the job to the very worker that submitted it.
+        handed_on = caller() != self._taker or sys._getframe(1).f_globals.get("__name__", "").startswith(_POOLS)
+        taken_in = self._entry if handed_on else None
+        if taken_in is None and self.__self__ not in _WRAPPED:
+            return self.__wrapped__(*args, **kwargs)
+        with borrowed(self._model) as state, wrapping_generate(self._model):  # the block may have ended
+            entry: Entry | None = _later(taken_in, state.callers.own()) or state.callers.current()
+            block = entry and entry.block
+            check_prompts(block, args, kwargs)
+            with generating(state, block):
+                if block is None or block.accelerated is None or not isinstance(self.__self__, GenerationMixin):
+                    return self.__wrapped__(*args, **kwargs)
+                call = Call({self.__self__: self._own}, self.__wrapped__, args, kwargs)
+                return accelerated(block.accelerated, call, Options(drop_in=True))
+
+
+def _later(*entries: Entry | None) -> Entry | None:
+    return max(filter(None, entries), key=lambda entry: entry.number, default=None)
 
 
 def own_generate(module: nn.Module) -> Callable[..., Any] | None:
     """The ``generate`` that the user or another library has set on this instance."""
-    found: Any = module.__dict__.get("generate")
-    return found.args[1] if _is_wrapper(found) else found
-
-
-def _is_wrapper(generate: Any) -> bool:
-    return getattr(generate, "func", None) is _generate
-
-
-def _generate(module: Any, previous: Callable[..., Any] | None, state: PatchState, /, *args: Any, **kwargs: Any) -> Any:
-    generate = previous or functools.partial(type(module).generate, module)
-    if (block := state.block) is None:
-        return generate(*args, **kwargs)
-    check_prompts(block, args, kwargs)
-    with generating(block):
-        if (model := _ACCELERATED.get(block)) is None:
-            return generate(*args, **kwargs)
-        return accelerated(model, Call({module: previous}, generate, args, kwargs), Options(drop_in=True))
+    return vars(module).get("generate")
 
 
 def check_prompts(block: Block | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.block import RowPlan, offsets_of
+from ..models.block import Block, RowPlan, offsets_of
+from ..models.callers import Entry
 from ..models.decoder_hooks import READINGS
 from ..models.families import find_decoder, home_of
 from ..models.obstacles import machine_obstacles, warn_once
 from ..models.packable import feels_padding, packing_obstacle
 from ..models.packed import PackedDecoder
 from ..models.patching import borrowed, check_reachable, in_eval_mode
+from ..models.reach import warn_of_missed_rows
 from ..models.steer import entered
 from ..models.taps import Readings
 from ..steering.table import Offsets
@@ -38,24 +40,40 @@ def run(
     firsts: Sequence[int],
     rows: np.ndarray,
     spaces: Sequence[str],
+    block: Block | None,
+) -> Generator[Piece, None, None]:
+    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of ``block`` it gets.
+
+    The results are those of the block as it is now, whenever and in whichever thread they are read.
+    """
+    if block is not None and block.start is not None:
+        lengths = np.array([len(sequence) for sequence in sequences])
+        warn_of_missed_rows(int((lengths <= RowPlan.of(block, rows).starts).sum()))
+    return _run(model, sequences, firsts, rows, spaces, block, offsets_of(block))
+
+
+def _run(
+    model: nn.Module,
+    sequences: Sequence[Sequence[int]],
+    firsts: Sequence[int],
+    rows: np.ndarray,
+    spaces: Sequence[str],
+    block: Block | None,
     offsets: Offsets | None,
 ) -> Generator[Piece, None, None]:
-    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of ``offsets`` it gets."""
     if not sequences:
         return
     with borrowed(model) as state:
         check_reachable(model, spaces)
-        with in_eval_mode(model):
+        with entered(state, Entry(block)), in_eval_mode(model):
             reason = packing_obstacle(model)
         decoder, _ = find_decoder(model)
         warn_once(decoder, [*machine_obstacles(state.backend, *home_of(decoder)), reason])
         with contextlib.closing((_padded if reason else _packed)(model, sequences, firsts, rows, spaces)) as pieces:
             while True:
-                if offsets_of(state.block) is not offsets:
-                    raise RuntimeError(
-                        "the steering has changed since this call; read its results inside the same block"
-                    )
-                with in_eval_mode(model):  # not across a yield, where the caller may change the mode
+                if offsets_of(block) is not offsets:
+                    raise RuntimeError("the steering has changed since this call; read its results before live.set")
+                with entered(state, Entry(block)), in_eval_mode(model):  # not across a yield, where the caller runs
                     piece = next(pieces, None)
                 if piece is None:
                     return
@@ -112,9 +130,8 @@ def _padded(
         at_token = np.concatenate([np.arange(firsts[i], len(sequences[i])) for i in indices]) - tokens.shape[1]
         at = torch.from_numpy(at_row), torch.from_numpy(at_token)
         readings, kept = Readings(decoder, spaces, at), 1 if spaces else int(-at_token.min())
-        by_row = state.block is not None and state.block.rows > 1
-        steering = entered(state, state.block.for_rows(rows[indices])) if by_row else contextlib.nullcontext()
-        with steering:
+        block = state.block
+        with entered(state, Entry(block.for_rows(rows[indices]) if block is not None and block.rows > 1 else block)):
             output = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings})
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = torch.empty(0) if spaces else output.logits[at].to(device)

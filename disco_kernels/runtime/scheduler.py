@@ -53,6 +53,10 @@ class Scheduler:
             streamer.end()
         return result
 
+    def missed_rows(self) -> int:
+        """How many ended before their start. A row's last token is made but never read."""
+        return int((self._lengths + self._transcript.made - 1 <= self._plan.starts).sum())
+
     def _read_steering(self) -> None:
         block, rows = self._decoder.state.block, len(self._lengths)
         if block is not self._block:

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.block import offsets_of
+from ..models.block import Block
 from ..models.families import find_decoder, home_of, is_causal
 from ..models.steer import block_of
 from ..steering.spaces import check_space
-from ..steering.table import Offsets
 from . import passes
 from .memory import upload
 
@@ -28,7 +27,7 @@ def answer_log_probabilities(
     The ``steer`` block around the call applies. If it has several rows, ``rows`` says which one each sequence gets;
     by default there is one sequence for each.
     """
-    arrays, steering_rows, offsets = _checked(model, sequences, rows)
+    arrays, steering_rows, block = _checked(model, sequences, rows)
     decoder, _ = find_decoder(model)
     if model.get_output_embeddings() is None or not is_causal(decoder.config):
         raise ValueError(
@@ -46,9 +45,7 @@ def answer_log_probabilities(
     scores = torch.empty(len(targets), device=device, dtype=torch.float32)
     size = max(1, _LOGITS_AT_ONCE // decoder.config.vocab_size)
     # A last token predicts nothing, so it is not run: answers of one token then share everything.
-    run = passes.run(
-        model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), offsets
-    )
+    run = passes.run(model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), block)
     with contextlib.closing(run) as pieces:
         for piece in pieces:
             for first in range(0, piece.results[-1] + 1, size):
@@ -71,10 +68,10 @@ def last_token_activations(
     """
     for space in spaces:
         check_space(space)
-    arrays, steering_rows, offsets = _checked(model, sequences, rows)
+    arrays, steering_rows, block = _checked(model, sequences, rows)
     if not spaces:
         raise ValueError("spaces is empty; name at least one")
-    return _by_sequence(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces, offsets))
+    return _by_sequence(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces, block))
 
 
 @torch.no_grad()
@@ -90,7 +87,7 @@ def _by_sequence(
 
 def _checked(
     model: Any, sequences: Sequence[Any], rows: Sequence[int] | None
-) -> tuple[list[Any], np.ndarray, Offsets | None]:
+) -> tuple[list[Any], np.ndarray, Block | None]:
     decoder, _ = find_decoder(model)
     context, vocabulary = decoder.config.max_position_embeddings, decoder.config.vocab_size
     arrays = [np.asarray(s.cpu() if isinstance(s, Tensor) else s) for s in sequences]
@@ -105,8 +102,8 @@ def _checked(
     if rows is None:
         if block is not None and arrays:
             block.check_batch(len(arrays), repeats=False)
-        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays)), offsets_of(block)
+        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays)), block
     chosen, count = np.asarray(rows, dtype=np.int64), 1 if block is None else block.rows
     if chosen.shape != (len(arrays),) or ((chosen < 0) | (chosen >= count)).any():
         raise ValueError(f"rows must give each of the {len(arrays)} sequences one of the steering's {count} rows")
-    return [array.astype(np.int64) for array in arrays], chosen, offsets_of(block)
+    return [array.astype(np.int64) for array in arrays], chosen, block

@@ -1,5 +1,6 @@
-"""The offset table that kernels read: strength x mask x vector, with one slot for each batch row."""
+"""The offset table that kernels read: strength x mask x vector, with one slot for each distinct setting."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -57,13 +58,23 @@ class Offsets:
         }
         return Offsets(steerings, strengths, self.geometry)
 
-    def settings(self) -> list[tuple[object, ...]]:
-        """For each row, its steering and strengths."""
+    @functools.cached_property
+    def slots(self) -> list[int]:
+        """For each row, its place in the table. Rows share one if they have the same steering and strengths."""
+        if any(value.requires_grad and value.numel() > 1 for value in self.strengths.values()):
+            return list(range(self.rows))  # each has a gradient of its own
         columns = [value.expand(self.rows).tolist() for value in self.strengths.values()]
-        return list(zip(self.steerings * (self.rows // len(self.steerings)), *columns, strict=True))
+        settings = zip(self.steerings * (self.rows // len(self.steerings)), *columns, strict=True)
+        numbers: dict[tuple[object, ...], int] = {}
+        return [numbers.setdefault(setting, len(numbers)) for setting in settings]
+
+    @functools.cached_property
+    def slot_rows(self) -> list[int]:
+        """For each slot, a row that uses it."""
+        return list({slot: row for row, slot in enumerate(self.slots)}.values())
 
     def fold(self, space: str, device: torch.device) -> Tensor:
-        """One space's offsets, float32 ``[layers, rows, heads, width]``."""
+        """One space's offsets, float32 ``[layers, slots, heads, width]``."""
         zero = torch.zeros(self.geometry.shape(space), device=device)
         masked: dict[Steering | None, Tensor] = {}
         for steering in self._distinct:
@@ -71,9 +82,13 @@ class Offsets:
                 vectors = steering.vectors[space].to(device, torch.float32)
                 mask = steering.masks.get(space)
                 masked[steering] = vectors if mask is None else vectors * mask.to(device)[..., None]
-        stacked = torch.stack([masked.get(steering, zero) for steering in self.steerings], dim=1)
-        strengths = self.strengths.get(space, torch.zeros(())).to(device, torch.float32)
-        return stacked * strengths.expand(self.rows)[:, None, None]
+        steerings = [self.steerings[row] for row in self.slot_rows] if len(self.steerings) > 1 else self.steerings
+        stacked = torch.stack([masked.get(steering, zero) for steering in steerings], dim=1)
+        strengths = self.strengths.get(space, torch.zeros(())).expand(self.rows)
+        strengths = (strengths if len(self.slot_rows) == self.rows else strengths[self.slot_rows]).to(
+            device, torch.float32
+        )
+        return stacked * strengths[:, None, None]
 
 
 def stored_strengths(steerings: Sequence[Steering | None]) -> dict[str, Strength]:
@@ -87,46 +102,55 @@ def stored_strengths(steerings: Sequence[Steering | None]) -> dict[str, Strength
 class OffsetTable:
     """Folded offsets in buffers that are rewritten in place, so that compiled and captured code sees each change."""
 
-    def __init__(self, offsets: Offsets, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, offsets: Offsets, device: torch.device, dtype: torch.dtype, capacity: int = 0) -> None:
         self.device = device
         self.dtype = dtype
-        self.buffers: dict[str, Tensor] = {}  # [layers, capacity, heads, width]
-        self.capacity = 0
+        # torch.compile specialises on a size of 1, and would then recompile for a larger table.
+        self.capacity = max(capacity, len(offsets.slot_rows), 2)
+        shapes = {space: offsets.geometry.shape(space) for space in offsets.spaces}
         with torch.inference_mode(False):
+            self.buffers = {
+                space: torch.zeros(layers, self.capacity, heads, width, dtype=torch.float32, device=device)
+                for space, (layers, heads, width) in shapes.items()
+            }
+            self.slots = torch.zeros(max(offsets.rows, self.capacity), dtype=torch.int64, device=device)
             self.row_count = torch.zeros((), dtype=torch.int32, device=device)
+        for buffer in self.buffers.values():
+            torch._dynamo.maybe_mark_dynamic(buffer, 1)
+        torch._dynamo.maybe_mark_dynamic(self.slots, 0)
         self.write(offsets)
 
     def write(self, offsets: Offsets) -> None:
-        """Replaces the contents, or raises and leaves them as they were."""
+        """Replaces the contents with offsets that it has room for, or raises and leaves them as they were."""
         with torch.inference_mode(False), torch.no_grad():
             folded = {space: offsets.fold(space, self.device) for space in offsets.spaces}
             peaks = {space: float(table.abs().max()) for space, table in folded.items()}
             for space, peak in peaks.items():
                 if not peak <= torch.finfo(self.dtype).max:
                     raise ValueError(f"the {space!r} offsets reach {peak:.3g}, which is not finite in {self.dtype}")
-            if not self.has_room_for(offsets):
-                self._allocate(folded, offsets.rows)
             for space, table in folded.items():
-                self.buffers[space][:, : offsets.rows] = table
+                self.buffers[space][:, : table.shape[1]] = table
+            self.slots[: offsets.rows] = torch.tensor(offsets.slots, device="cpu")
             self.row_count.fill_(offsets.rows)
         self.offsets = offsets
         self.nonzero_spaces = [space for space, peak in peaks.items() if peak > 0]
-        self.fingerprint = b"".join(space.encode() + _fingerprint(folded[space]) for space in self.nonzero_spaces)
+        self.fingerprint = b"".join(
+            space.encode() + _fingerprint(folded[space], offsets.slots) for space in self.nonzero_spaces
+        )
+
+    def steered(self) -> dict[str, Tensor]:
+        """The spaces that are steered now, each ``[layers, slots, heads, width]``."""
+        if self.offsets.learned:
+            return {space: self.offsets.fold(space, self.device).contiguous() for space in self.buffers}
+        return {space: self.buffers[space] for space in self.nonzero_spaces}
 
     def has_room_for(self, offsets: Offsets) -> bool:
-        return offsets.rows <= self.capacity and set(offsets.spaces) <= set(self.buffers)
-
-    def _allocate(self, folded: Mapping[str, Tensor], rows: int) -> None:
-        # torch.compile specialises on a size of 1, and would then recompile when the table grows.
-        capacity = max(rows, 2)
-        self.buffers = {space: t.new_zeros(t.shape[0], capacity, *t.shape[2:]) for space, t in folded.items()}
-        for buffer in self.buffers.values():
-            torch._dynamo.maybe_mark_dynamic(buffer, 1)
-        self.capacity = capacity
+        fits = offsets.rows <= len(self.slots) and len(offsets.slot_rows) <= self.capacity
+        return fits and set(offsets.spaces) <= set(self.buffers)
 
 
-def _fingerprint(table: Tensor) -> bytes:
+def _fingerprint(table: Tensor, slots: list[int]) -> bytes:
     """A few bytes that tell tables apart, without bringing a large one to the host."""
     flat = table.flatten(2)
     probe = torch.arange(1, flat.shape[2] + 1, device=table.device, dtype=torch.float32).sin()
-    return bytes((flat * probe).sum(-1).cpu().numpy().data)
+    return (flat * probe).sum(-1).cpu()[:, slots].numpy().tobytes()

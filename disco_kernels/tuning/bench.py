@@ -12,7 +12,8 @@ from ..data.pairs import Prompt
 from ..data.prompts import Prompter
 from ..models.patching import in_eval_mode
 from ..models.steer import unsteered
-from ..runtime import answer_log_probabilities, generate, steer
+from ..runtime import answer_log_probabilities, generate
+from ..runtime.steer import steer_privately
 from ..steering import Steering
 from .examples import digest, encode
 
@@ -43,7 +44,7 @@ class Bench:
 
     @contextlib.contextmanager
     def _steered(self, rows: Sequence[Steering | None]) -> Iterator[None]:
-        with steer(self.model, rows) if any(rows) else unsteered(self.model), in_eval_mode(self.model):
+        with steer_privately(self.model, rows) if any(rows) else unsteered(self.model), in_eval_mode(self.model):
             yield
 
     def log_probabilities(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[list[Tensor]]:

@@ -89,7 +89,7 @@ def test_nested_blocks_unwind_through_an_error():
     assert condition(model) == before
 
 
-def test_two_threads_get_their_own_steering_or_an_error():
+def test_two_threads_get_their_own_steering_while_patching_comes_and_goes():
     model, ids, together = tiny_model(), tokens(1, 5), threading.Barrier(2)
     steering, before, truths = random_steering(model), condition(model), {}
     for strength in (1.0, -1.0):
@@ -98,16 +98,12 @@ def test_two_threads_get_their_own_steering_or_an_error():
 
     def work(strength):
         together.wait()
-        try:
-            with dk.steer(model, steering, v=strength):
-                assert_same(model(ids).logits, truths[strength])
-        except RuntimeError as error:
-            assert "another thread" in str(error)
-            return 0
-        return 1
+        with dk.steer(model, steering, v=strength):
+            return model(ids).logits
 
     with ThreadPoolExecutor(2) as pool:
-        assert all(sum(pool.map(work, truths)) >= 1 for _ in range(100))
+        for _ in range(100):
+            assert_same(list(pool.map(work, truths)), list(truths.values()))
     assert condition(model) == before
 
 

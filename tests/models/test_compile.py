@@ -1,3 +1,6 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -35,6 +38,46 @@ def test_lengths_strengths_and_blocks_do_not_recompile():
                 with hooked(truth_model, steering, **strengths):
                     assert_same(compiled(tokens(3, length)).logits, truth_model(tokens(3, length)).logits)
     assert counter.frame_count <= 2  # one token, and any other number
+
+
+def test_rows_that_come_to_differ_do_not_recompile():
+    model, truth_model, counter = dk.patch(tiny_model()), tiny_model(), CompileCounterWithBackend("eager")
+    compiled, steering, ids = (
+        torch.compile(model, fullgraph=True, backend=counter),
+        random_steering(model),
+        tokens(5, 4),
+    )
+    with dk.steer(model, steering, v=[1.0] * 5) as live:
+        for v in ([1.0] * 5, [1.0, 2.0, 1.0, 2.0, 1.0], [0.0, 1.0, 2.0, 3.0, -1.0], [2.0, 2.0, 1.0, 1.0, 0.0]):
+            live.set(v=v)
+            with hooked(truth_model, steering, v=v):
+                assert_same(compiled(ids).logits, truth_model(ids).logits)
+    assert counter.frame_count == 1
+
+
+def test_one_graph_serves_each_task_and_thread_its_own_block():
+    model, counter, ids = dk.patch(tiny_model().cpu()), CompileCounterWithBackend("eager"), tokens(1, 4).cpu()
+    compiled, steering, truths = torch.compile(model, fullgraph=True, backend=counter), random_steering(model), []
+    for strength in range(3):
+        with hooked(model, steering, v=strength):
+            truths.append(model(ids).logits)
+    run = torch.no_grad()(lambda: compiled(ids).logits)
+
+    async def request(strength, together, pool):
+        with dk.steer(model, steering, v=strength):
+            await together.wait()
+            found = run(), await asyncio.to_thread(run)
+            assert counter.frame_count == 1
+            await together.wait()
+            assert "several threads" in str(pool.submit(run).exception())
+            await together.wait()
+        return found
+
+    async def serve(together, pool):
+        return await asyncio.gather(*(request(strength, together, pool) for strength in range(3)))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(asyncio.run(serve(asyncio.Barrier(3), pool)), [(truth, truth) for truth in truths])
 
 
 def test_a_compiled_model_still_refuses_a_stale_cache_and_a_wrong_batch():
@@ -89,6 +132,18 @@ def test_a_captured_forward_pass_follows_live_set(backend):
         assert_same(logits, model(ids).logits)
         with pytest.raises(ValueError, match="cannot grow"):
             live.set(v=[1.0] * 3)
+
+
+@pytest.mark.gpu
+def test_a_captured_forward_pass_lets_equal_rows_come_to_differ():
+    model, ids = dk.patch(tiny_model()), tokens(100, 2)
+    with dk.steer(model, random_steering(model), v=[1.0] * 100) as live:
+        model(ids, use_cache=False)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            logits = model(ids, use_cache=False).logits
+        live.set(v=torch.linspace(-1, 1, 100))
+        graph.replay()
+        assert_same(logits, model(ids).logits)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
-import asyncio
 import copy
-import threading
-import time
+import functools
+import warnings
 
 import pytest
 import torch
@@ -304,24 +303,6 @@ def test_an_inner_block_replaces_the_outer_one_for_its_length():
         assert torch.equal(model(ids).logits, outer)
 
 
-def test_another_thread_is_steered_but_cannot_open_its_own_block():
-    model, ids, seen = tiny_model(), tokens(1, 5), []
-    steering = random_steering(model)
-
-    def worker():
-        seen.append(model(ids).logits)
-        with pytest.raises(RuntimeError, match="another thread") as refusal, dk.steer(model, steering, v=2.0):
-            pass
-        seen.append(refusal)
-
-    with dk.steer(model, steering, v=1.0):
-        thread = threading.Thread(target=worker)
-        thread.start()
-        thread.join()
-        assert len(seen) == 2
-        assert_same(seen[0], model(ids).logits)
-
-
 @pytest.mark.parametrize(
     ("steering", "arguments", "error", "cause"),
     [
@@ -418,19 +399,9 @@ def test_start_counts_alike_however_the_model_is_called():
         assert_same(packed[:, 8:], truth[:1])
 
 
-def test_concurrent_tasks_are_refused_and_blocks_may_close_out_of_order():
+def test_blocks_may_close_out_of_order():
     model, ids = dk.patch(tiny_model()), tokens(1, 4)
     steering, unsteered = random_steering(model), model(ids).logits
-
-    async def request():
-        with dk.steer(model, steering, v=1.0):
-            await asyncio.sleep(0)
-
-    async def both():
-        return await asyncio.gather(request(), request(), return_exceptions=True)
-
-    first, second = asyncio.run(both())
-    assert first is None and "another thread or task" in str(second)
     blocks = [dk.steer(model, steering, v=strength) for strength in (1.0, 2.0)]
     for block in blocks:
         block.__enter__()
@@ -439,21 +410,53 @@ def test_concurrent_tasks_are_refused_and_blocks_may_close_out_of_order():
     assert torch.equal(model(ids).logits, unsteered) and "generate" not in vars(model)
 
 
-@pytest.mark.parametrize("accelerate", [False, True])
-def test_a_block_waits_for_a_generation_that_began_in_it(accelerate):
-    model, ids, begun, results = tiny_model(), tokens(1, 4), threading.Event(), []
+def missed_rows(call):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        call()
+    return [int(str(each.message).split()[0]) for each in said if "start=" in str(each.message)]
 
-    def dawdle(input_ids, scores):
-        begun.set()
-        time.sleep(0.01)
-        return scores
 
-    with dk.steer(model, random_steering(model), v=2.0, accelerate=accelerate):
-        truth = model.generate(ids, max_new_tokens=8)
-        thread = threading.Thread(
-            target=lambda: results.append(model.generate(ids, max_new_tokens=8, logits_processor=[dawdle]))
-        )
-        thread.start()
-        assert begun.wait(60)
-    thread.join()
-    assert torch.equal(results[0], truth)
+@pytest.mark.parametrize("way", ["accelerated", "plain", "beams", "no cache", "dk", "forward", "scoring"])
+@pytest.mark.parametrize(("start", "missed"), [(5, []), (6, [1]), (11, [2]), ([6, 0], [1]), ([0, 6], [])])
+def test_a_row_that_ends_before_its_start_is_reported(way, start, missed):
+    model, prompts, whole = tiny_model(), padded([4, 9]), padded([6, 11])  # each way reads 6 and 11 tokens
+
+    def call():
+        with dk.steer(model, random_steering(model), v=1.0, start=start, accelerate=way == "accelerated"):
+            if way == "forward":
+                model(**whole)
+            elif way == "scoring":
+                dk.answer_log_probabilities(model, [[2] * 7, [3] * 12], [1, 1])
+            else:
+                options = {"beams": {"num_beams": 2}, "no cache": {"use_cache": False}}.get(way, {})
+                generate = functools.partial(dk.generate, model) if way == "dk" else model.generate
+                generate(**prompts, **options, min_new_tokens=3, max_new_tokens=3)
+
+    assert missed_rows(call) == [count * (2 if way == "beams" else 1) for count in missed]
+
+
+def test_a_loop_of_ones_own_is_judged_by_whole_sequences():
+    model, ids = tiny_model(), tokens(1, 6)
+
+    def call(*lengths):
+        with dk.steer(model, random_steering(model), v=1.0, start=4):
+            for length in lengths:
+                model(ids[:, 3:length], past_key_values=model(ids[:, :3]).past_key_values)
+
+    assert missed_rows(lambda: call(5, 6)) == [] and missed_rows(lambda: call(4, 6)) == [1]
+
+
+def test_rows_with_one_setting_share_a_slot_until_they_differ():
+    model, truth_model, ids = tiny_model(), tiny_model(), tokens(1, 3).repeat(100, 1)
+    steering = random_steering(model)
+    with dk.steer(model, [steering] * 100, q=1.0, v=[0.0, 1.0, -1.0, 2.0] * 25) as live:
+        assert {table.shape[1] for table in model.model.disco_state.block.tables().values()} == {4}
+        for v in ([0.0, 1.0, -1.0, 2.0] * 25, [1.0] * 50 + [2.0] * 50, [row / 50 for row in range(100)], 0.5):
+            live.set(v=v)
+            with hooked(truth_model, steering, q=1.0, v=v):
+                truth = truth_model(ids).logits
+                assert torch.equal(model.generate(ids, max_new_tokens=3), truth_model.generate(ids, max_new_tokens=3))
+            assert_same(model(ids).logits, truth)
+            scores = dk.answer_log_probabilities(model, ids.tolist(), [2] * 100)
+            assert_same(torch.cat(scores), truth[:, 1].log_softmax(-1)[:, ids[0, 2]].cpu())

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -20,6 +22,30 @@ def test_gradients_equal_those_of_hooks(family, backend, checkpointing):
     with dk.steer(dk.patch(model, backend), steering, q=1.0, v=strength):
         loss = model(**inputs).loss
     assert_same(torch.autograd.grad(loss, leaves), truth)  # after the block, so recomputation must remember it
+
+
+def test_equal_strengths_have_gradients_of_their_own():
+    model, ids = tiny_model(), tokens(3, 5)
+    steering, strength = random_steering(model), torch.ones(3, requires_grad=True)
+    with hooked(model, steering, v=strength):
+        truth = torch.autograd.grad(model(ids, labels=ids).loss, strength)
+    with dk.steer(model, steering, v=strength):
+        assert_same(torch.autograd.grad(model(ids, labels=ids).loss, strength), truth)
+
+
+def test_recomputing_in_another_thread_ignores_that_threads_block():
+    model, ids = tiny_model().train(), tokens(1, 5)
+    steering, weight = random_steering(model), model.model.embed_tokens.weight
+    with hooked(model, steering, v=1.0):
+        truth = torch.autograd.grad(model(ids, labels=ids).loss, weight)
+    model.gradient_checkpointing_enable()
+
+    def backward(loss):
+        with dk.steer(model, steering, v=-2.0):
+            return torch.autograd.grad(loss, weight)
+
+    with dk.steer(model, steering, v=1.0), ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(backward, model(ids, labels=ids).loss).result(), truth)
 
 
 def test_vectors_are_learned_inside_one_block():
