@@ -1,8 +1,8 @@
-"""The models that are timed, and the usual way to steer them: forward hooks."""
+"""The models that are timed, and their inputs."""
 
-import copy
 import functools
 import itertools
+import os
 
 import torch
 from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig
@@ -11,7 +11,8 @@ import disco_kernels as dk
 from disco_kernels.ops import selfcheck
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+DTYPE_NAME = os.environ.get("DISCO_DTYPE", "bfloat16")  # what from_pretrained loads these models in
+DTYPE = getattr(torch, DTYPE_NAME)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_GPU = DEVICE.type == "cuda"
 MODELS = ["llama-8b", "gemma-9b"] if ON_GPU else ["smollm"]
@@ -44,31 +45,6 @@ def load(name, layers=None):
     )  # fmt: skip
     with DEVICE:
         return AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation=attention).eval()
-
-
-def twin(model):
-    """Other modules on the same weights, so that contenders differ in nothing else."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-
-def random_steering(model):
-    config = model.config
-    heads = {"q": config.num_attention_heads, "v": config.num_key_value_heads}
-    return dk.Steering({s: 0.1 * torch.randn(config.num_hidden_layers, n, config.head_dim) for s, n in heads.items()})
-
-
-def with_hooks(model, steering, strength=None):
-    """A twin with hooks. ``strength`` is a list whose one entry, ``[rows, 1, 1]``, can be swapped between calls."""
-    model = twin(model)
-    for index, layer in enumerate(model.model.layers):
-        for space, vectors in steering.vectors.items():
-            offset = vectors[index].flatten().to(DEVICE, DTYPE)
-            getattr(layer.self_attn, f"{space}_proj").register_forward_hook(
-                (lambda _, __, y, o=offset: y + o)
-                if strength is None
-                else (lambda _, __, y, o=offset: torch.addcmul(y, strength[0], o))
-            )
-    return model
 
 
 def prompts(batch, tokens):

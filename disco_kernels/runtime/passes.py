@@ -49,35 +49,31 @@ def run(
     if block is not None and block.start is not None:
         lengths = np.array([len(sequence) for sequence in sequences])
         warn_of_missed_rows(int((lengths <= RowPlan.of(block, rows).starts).sum()))
-    return _run(model, sequences, firsts, rows, spaces, block, offsets_of(block))
+    return _under(block, offsets_of(block), model, _pieces(model, sequences, firsts, rows, spaces))
 
 
-def _run(
-    model: nn.Module,
-    sequences: Sequence[Sequence[int]],
-    firsts: Sequence[int],
-    rows: np.ndarray,
-    spaces: Sequence[str],
-    block: Block | None,
-    offsets: Offsets | None,
+def _under(
+    block: Block | None, offsets: Offsets | None, model: nn.Module, pieces: Generator[Piece, None, None]
 ) -> Generator[Piece, None, None]:
-    if not sequences:
-        return
-    with borrowed(model) as state:
+    with borrowed(model) as state, contextlib.closing(pieces):
+        while True:
+            if offsets_of(block) is not offsets:
+                raise RuntimeError("the steering has changed since this call; read its results before live.set")
+            with entered(state, Entry(block)), in_eval_mode(model):  # not across a yield, where the caller runs
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
+
+
+def _pieces(
+    model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
+) -> Generator[Piece, None, None]:
+    if sequences:
         check_reachable(model, spaces)
-        with entered(state, Entry(block)), in_eval_mode(model):
-            reason = packing_obstacle(model)
-        decoder, _ = find_decoder(model)
-        warn_once(decoder, [*machine_obstacles(state.backend, *home_of(decoder)), reason])
-        with contextlib.closing((_padded if reason else _packed)(model, sequences, firsts, rows, spaces)) as pieces:
-            while True:
-                if offsets_of(block) is not offsets:
-                    raise RuntimeError("the steering has changed since this call; read its results before live.set")
-                with entered(state, Entry(block)), in_eval_mode(model):  # not across a yield, where the caller runs
-                    piece = next(pieces, None)
-                if piece is None:
-                    return
-                yield piece
+        (decoder, _), reason = find_decoder(model), packing_obstacle(model)
+        warn_once(decoder, [*machine_obstacles(decoder.disco_state.backend, *home_of(decoder)), reason])
+        yield from (_padded if reason else _packed)(model, sequences, firsts, rows, spaces)
 
 
 def _packed(
@@ -131,7 +127,8 @@ def _padded(
         at = torch.from_numpy(at_row), torch.from_numpy(at_token)
         readings, kept = Readings(decoder, spaces, at), 1 if spaces else int(-at_token.min())
         block = state.block
-        with entered(state, Entry(block.for_rows(rows[indices]) if block is not None and block.rows > 1 else block)):
+        block = block.for_rows(rows[indices]) if block is not None and block.rows > 1 else block
+        with entered(state, Entry(block)), readings.after_hooks():
             output = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings})
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = torch.empty(0) if spaces else output.logits[at].to(device)
