@@ -79,7 +79,7 @@ class SteeredAttention(SteeredProjection):
     def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass:
         """The steering for a call that did not come through the decoder's hook."""
         state, hold = decoder_hooks.held_state(self)
-        entry, numbers = state and decoder_hooks.entry_of_layer(state), None
+        entry, numbers = None if state is None else decoder_hooks.entry_of_layer(state), None
         if state is None or entry is None or (block := entry.block) is None:
             return decoder_hooks.CallersPass({}, None, hold=hold)
         if block.start is not None:

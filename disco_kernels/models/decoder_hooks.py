@@ -110,7 +110,7 @@ def held_state(module: Any) -> tuple[PatchState | None, Hold | None]:
         return module.disco_state, None
     with LOCK:
         state = module.__dict__.get("disco_state")
-        return state, state and Hold(state)
+        return state, None if state is None else Hold(state)
 
 
 def entry_of_layer(state: PatchState) -> Entry | None:

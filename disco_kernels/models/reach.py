@@ -11,21 +11,21 @@ class Reach:
 
     def __init__(self) -> None:
         self._missed: Any = 0
-        self._reached: Tensor | None = None  # for each row of the batch under way
+        self._slots: Tensor | None = None  # of the latest pass, which has got furthest in the batch under way
         self.complete = True  # compiled and captured passes cannot be counted
 
     def add(self, slots: Tensor, continues: bool) -> None:
         """``slots [batch, tokens]`` is negative where a token is not steered."""
-        reached, before = slots.amax(1) >= 0, self._reached
-        if before is not None and not continues:
-            self._missed = self._missed + (~before).sum()
-        elif before is not None and before.shape == reached.shape:
-            reached = reached | before
-        self._reached = reached
+        if not continues:
+            self._missed = self._total()
+        self._slots = slots
+
+    def _total(self) -> Any:
+        return self._missed + (0 if self._slots is None else (self._slots.amax(1) < 0).sum())
 
     def report(self) -> None:
-        if self.complete and self._reached is not None:
-            warn_of_missed_rows(int(self._missed + (~self._reached).sum()))
+        if self.complete:
+            warn_of_missed_rows(int(self._total()))
 
 
 def warn_of_missed_rows(count: int) -> None:

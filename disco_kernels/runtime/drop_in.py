@@ -70,14 +70,15 @@ class _Lookup:
             else:
                 owner.generate = found._replaced
 
-    def __get__(self, module: Any, kind: type) -> Any:
+    def __get__(self, module: Any, kind: Any) -> Any:
         direct = module is not None and inspect.getattr_static(kind, "generate") is self  # not through `super()`
         if direct and "generate" in vars(module):
             plain = vars(module)["generate"]
         elif self._replaced is not None:
             plain = self._replaced.__get__(module, kind)
         else:
-            plain = super(self._owner, kind if module is None else module).generate
+            inherited: Any = super(self._owner, kind if module is None else module)
+            plain = inherited.generate
         models = _WRAPPED.get(module, [])[-1:] if direct else []
         return _Taken(models[0], module, plain) if models else plain
 
@@ -99,7 +100,7 @@ class _Taken:
         self._model, self.__self__, self._own = model, module, own_generate(module)
         self.__wrapped__ = plain
         state = state_of(model)
-        self._entry, self._taker = state and state.callers.own(), caller()
+        self._entry, self._taker = None if state is None else state.callers.own(), caller()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A pool may give the job to the very worker that submitted it.
@@ -108,8 +109,8 @@ class _Taken:
         if taken_in is None and self.__self__ not in _WRAPPED:
             return self.__wrapped__(*args, **kwargs)
         with borrowed(self._model) as state, wrapping_generate(self._model):  # the block may have ended
-            entry: Entry | None = _later(taken_in, state.callers.own()) or state.callers.current()
-            block = entry and entry.block
+            entry = _later(taken_in, state.callers.own()) or state.callers.current()
+            block = None if entry is None else entry.block
             check_prompts(block, args, kwargs)
             with generating(state, block):
                 if block is None or block.accelerated is None or not isinstance(self.__self__, GenerationMixin):
