@@ -69,7 +69,7 @@ def elsewhere(context):
 
 
 class Pause:
-    """A hook or logits processor that stops the first other thread to call it, until ``resume``."""
+    """A hook or logits processor that stops the first other thread to call it, until ``resumed`` is set."""
 
     def __init__(self):
         self.reached, self.resumed, self.maker = threading.Event(), threading.Event(), threading.get_ident()
