@@ -11,7 +11,7 @@ from ..kernels.attention import Attention, Layout, Scoring
 from ..kernels.reference import dense_attention as reference
 from ..ops import attention_routes
 from . import decoder_hooks
-from .families import CACHE_ARGUMENT, FAMILIES, is_causal
+from .families import CACHE_ARGUMENT, FAMILIES, family_of, is_causal
 from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import Keys, keys_by_layer
 from .plain import innermost_forward, is_original
@@ -50,8 +50,8 @@ class SteeredAttention(SteeredProjection):
             keys = current.keys[position] if current.keys and decoder_hooks.is_placeholder(attention_mask) else None
         else:
             current = SteeredAttention.pass_alone(self, hidden_states, attention_mask, cache, kwargs)
-            if not isinstance(self, SteeredAttention):  # another thread has just unpatched the model
-                return type(self).forward(
+            if current is None:  # another thread has just unpatched the model
+                return family_of(self).attention.forward(
                     self, hidden_states, position_embeddings, attention_mask, **_named(cache), **kwargs
                 )
             position, keys = self.disco_position, self._keys_alone(hidden_states, attention_mask, cache, kwargs)
@@ -76,11 +76,13 @@ class SteeredAttention(SteeredProjection):
         heads = current.at("head_out", position, heads.flatten(2))
         return current.at("attn_out", position, stand_ins.linear(self._modules["o_proj"], heads)), weights
 
-    def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass:
-        """The steering for a call that did not come through the decoder's hook."""
+    def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass | None:
+        """The steering for a call that did not come through the decoder's hook. None if the module is not patched."""
         state, hold = decoder_hooks.held_state(self)
-        entry, numbers = None if state is None else decoder_hooks.entry_of_layer(state), None
-        if state is None or entry is None or (block := entry.block) is None:
+        if state is None:
+            return None
+        entry, numbers = decoder_hooks.entry_of_layer(state), None
+        if entry is None or (block := entry.block) is None:
             return decoder_hooks.CallersPass({}, None, hold=hold)
         if block.start is not None:
             past = 0 if cache is None else cache.get_seq_length(self.layer_idx)

@@ -107,7 +107,7 @@ def before_decoder(
 def held_state(module: Any) -> tuple[PatchState | None, Hold | None]:
     """Waits for any patching or unpatching that is under way."""
     if torch.compiler.is_compiling():
-        return module.disco_state, None
+        return getattr(module, "disco_state", None), None
     with LOCK:
         state = module.__dict__.get("disco_state")
         return state, None if state is None else Hold(state)

@@ -114,6 +114,11 @@ def find_decoder(model: nn.Module) -> tuple[Any, Family]:
     return found[0]
 
 
+def family_of(part: nn.Module) -> Family:
+    """Of a decoder layer or an attention module."""
+    return next(family for family in FAMILIES if isinstance(part, (family.layer, family.attention)))
+
+
 def find_causal_lm(model: nn.Module) -> Any:
     """The module that holds the decoder and the unembedding."""
     decoder, _ = find_decoder(model)

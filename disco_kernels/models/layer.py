@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .families import FAMILIES, Family, cache_in
+from .attention import SteeredAttention
+from .families import FAMILIES, Family, cache_in, family_of
 from .forward_pass import KEYWORD, ForwardPass
 from .plain import is_original
 from .stand_ins import StandIns
@@ -21,13 +22,14 @@ class SteeredLayer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         parts: Any = self._modules
         attention, current = parts["self_attn"], kwargs.get(KEYWORD)
-        if current is None and hasattr(attention, "disco_state"):
-            current = attention.pass_alone(hidden_states, kwargs.get("attention_mask"), cache_in(kwargs), kwargs)
-        if not isinstance(self, SteeredLayer):  # another thread has just unpatched the model
-            return type(self).forward(self, hidden_states, *args, **kwargs)
+        if current is None:
+            mask = kwargs.get("attention_mask")
+            current = SteeredAttention.pass_alone(attention, hidden_states, mask, cache_in(kwargs), kwargs)
+        if current is None:  # not `super()`: another thread may just have unpatched the model
+            return family_of(self).layer.forward(self, hidden_states, *args, **kwargs)
         stock = self.family.layer
-        if current is None or args or not is_original(stock, stock.forward):
-            if current is not None and current.uses(OUTER_SPACES):
+        if args or not is_original(stock, stock.forward):
+            if current.uses(OUTER_SPACES):
                 if args:
                     raise TypeError("a steered decoder layer takes everything but its hidden states by keyword")
                 raise ValueError(f"{', '.join(OUTER_SPACES)} cannot be reached: the layers' forward has been replaced")
