@@ -53,13 +53,14 @@ def run(options: argparse.Namespace) -> int:
     for name, sign in SETTINGS.items():
         table.add_column(f"{name}\nq={sign * Q:g}, v={sign * V:g}")
     questions = options.prompt or QUESTIONS
-    prompts = [tokens for tokens in Prompter(tokenizer).prompts(questions) for _ in SETTINGS]
+    prompter = Prompter(tokenizer)
+    prompts = [tokens for tokens in prompter.prompts(questions) for _ in SETTINGS]
     signs = list(SETTINGS.values()) * len(questions)
     with dk.steer(model, steering, q=[sign * Q for sign in signs], v=[sign * V for sign in signs]):
-        generated = continuations(model, prompts, 40, repetition_penalty=1.1)
-    answers = iter(tokenizer.batch_decode(generated, skip_special_tokens=True))
+        generated = continuations(model, prompts, 40, repetition_penalty=1.1, eos_token_id=prompter.ends(model))
+    answers = map(prompter.answer, generated)
     for question in questions:
-        table.add_row(question, *(next(answers).strip() for _ in SETTINGS))
+        table.add_row(question, *(next(answers) for _ in SETTINGS))
 
     bench = dk.Bench(model, tokenizer, [steering.at(q=sign * Q, v=sign * V) for sign in SETTINGS.values()], 1)
     scores = [

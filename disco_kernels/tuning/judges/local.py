@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...data.layouts import is_mistral_common
+from ...data.layouts import control_tokens
 from ...data.prompts import Prompter
 from ...models.identity import digest, model_digest
 from ...models.patching import in_eval_mode
@@ -26,7 +26,6 @@ _GREEDY = {
     "repetition_penalty": 1.0,
     "return_dict_in_generate": False,
 }
-_REASONING_ENDS = ("</think>", "[/THINK]", "<|message|>")
 
 
 class LocalJudge:
@@ -57,8 +56,6 @@ class LocalJudge:
         self._prompter = Prompter(tokenizer, template_arguments=template_arguments)
         self._batch_size, self._max_tokens = batch_size, max_tokens
         self._control_start = _control_start(tokenizer)
-        vocabulary = tokenizer.get_vocab()
-        self._reasoning_ends = {vocabulary[token] for token in _REASONING_ENDS if token in vocabulary}
 
     def __repr__(self) -> str:
         return f"LocalJudge({self.name!r})"
@@ -96,7 +93,7 @@ class LocalJudge:
                 limit, again = room[batch[0]], []
                 for prompt, made in zip(batch, self._run(run, [rows[p] for p in batch], limit), strict=True):
                     if len(made) < limit:
-                        replies[prompt] = Reply(self._conclusion(made))
+                        replies[prompt] = Reply(self._prompter.answer(made))
                     elif room[prompt] > limit:
                         again.append(prompt)
                 waiting = again + waiting
@@ -110,11 +107,6 @@ class LocalJudge:
 
     def _run(self, run: Callable[..., Any], rows: list[list[int]], limit: int) -> list[list[int]]:
         return continuations(self._model, rows, limit, run, eos_token_id=self._prompter.ends(self._model), **_GREEDY)
-
-    def _conclusion(self, made: list[int]) -> str:
-        """Cut by token, because the end of reasoning may be a special token, which decoding drops."""
-        start = max((index + 1 for index, token in enumerate(made) if token in self._reasoning_ends), default=0)
-        return str(self._tokenizer.decode(made[start:], skip_special_tokens=True))
 
 
 @contextlib.contextmanager
@@ -131,8 +123,6 @@ def _unsteered(model: Any) -> Iterator[Callable[..., Any]]:
 
 
 def _control_start(tokenizer: Any) -> re.Pattern[str]:
-    """Matches the first character of a control token. Some, such as ``<tool_call>``, are not marked special."""
-    # Mistral's own backend never reads text as a control token.
-    added = () if is_mistral_common(tokenizer) else tokenizer.added_tokens_decoder.values()
-    controls = [re.escape(str(token)) for token in added if token.special or str(token).startswith(("<", "["))]
+    """Matches the first character of a control token."""
+    controls = map(re.escape, control_tokens(tokenizer))
     return re.compile(f"(?={'|'.join(controls) or '(?!)'}).")
