@@ -48,6 +48,9 @@ class PlainLayout:
         texts = [self._example(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
         return self._encode([before for before, _ in texts]), self._encode([whole for _, whole in texts])
 
+    def untemplated(self, prompt: Prompt) -> Prompt:
+        return prompt
+
     def _prompt(self, prompt: Prompt) -> str:
         return "\n\n".join(message["content"] for message in as_messages(prompt))
 
@@ -69,6 +72,7 @@ class TemplateLayout(PlainLayout):
             raise ValueError("the tokenizer's chat template does not write the text of a user's message")
         bos, controls = tokenizer.bos_token or "", control_tokens(tokenizer)
         self._bos = [tokenizer.bos_token_id] if bos and opening.startswith(bos) else []
+        self._opening = opening.removeprefix(bos)
 
         instructed = self._try(_INSTRUCTED, True)
         answered = self._try(_answering(_ASKED, _ANSWER), False).partition(_QUESTION)[2]
@@ -95,6 +99,11 @@ class TemplateLayout(PlainLayout):
             closing = self._try([*_answering(_ASKED, _ANSWER), *_ASKED], True).partition(_ANSWER)[2]
         marks = [token for token in controls if closing.lstrip().startswith(token)]
         self.turn_end = controls[max(marks, key=len)] if marks else None
+
+    def untemplated(self, prompt: Prompt) -> Prompt:
+        if isinstance(prompt, str) and not self._is_templated(prompt):
+            return prompt
+        return self._unanswered(prompt)[0].removeprefix(self._tokenizer.bos_token or "").removeprefix(self._opening)
 
     def _try(self, messages: Sequence[Message], generation_prompt: bool, **changes: Any) -> str:
         with contextlib.suppress(ValueError):
@@ -200,6 +209,9 @@ class MistralLayout:
     def examples(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> tuple[Tokens, Tokens]:
         chats = map(_answering, map(self._messages, prompts), answers)
         return self.prompts(prompts), [self._encode(chat, continue_final_message=True) for chat in chats]
+
+    def untemplated(self, prompt: Prompt) -> Prompt:
+        return prompt
 
     def _messages(self, prompt: Prompt) -> list[Message]:
         messages = as_messages(prompt)

@@ -49,6 +49,10 @@ class Prompter:
             examples.append(Example(whole, min(shared, len(whole) - 1)))
         return examples
 
+    def untemplated(self, prompt: Prompt) -> Prompt:
+        """The same for a prompt and for its templated text: what the template writes, less what surrounds a question."""
+        return self._layout.untemplated(prompt)
+
     def ends(self, model: Any) -> list[int] | None:
         """The ``eos_token_id`` to generate with. A checkpoint's own often lacks the token that ends a turn."""
         own = model.generation_config.eos_token_id

@@ -1,7 +1,6 @@
 """The Normed Lens of Nagda, Bhandari and Joe: the Logit Lens with unembedding vectors of unit length."""
 
 import math
-import threading
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from ..kernels.vocabulary import Head
 from ..models.families import find_causal_lm
+from ..models.taps import ThreadHook
 from ..models.unembedding import Unembedding
 from .lens import Lens
 
@@ -61,19 +61,18 @@ class NormedLens(Lens):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """``model.generate``, choosing each token by this lens's reading of the last layer."""
-        unembedding, thread = Unembedding(self.model), threading.get_ident()
+        unembedding = Unembedding(self.model)
         scale = self.head(unembedding.head).scale
         assert scale is not None
 
-        def rescale(module: Any, arguments: Any, products: Tensor) -> Tensor:
-            return products * scale.to(products.device) if threading.get_ident() == thread else products
+        def rescale(arguments: Any, products: Tensor) -> Tensor:
+            return products * scale.to(products.device)
 
-        def sharpen(module: Any, arguments: Any, output: Any) -> None:
-            if threading.get_ident() == thread:
-                output.logits.mul_(self.power)
+        def sharpen(arguments: Any, output: Any) -> None:
+            output.logits.mul_(self.power)
 
         with (
-            unembedding.module.register_forward_hook(rescale),
-            find_causal_lm(self.model).register_forward_hook(sharpen),
+            unembedding.module.register_forward_hook(ThreadHook(rescale)),
+            find_causal_lm(self.model).register_forward_hook(ThreadHook(sharpen)),
         ):
             return self.model.generate(*args, **{"disable_compile": True} | kwargs)

@@ -16,7 +16,7 @@ from .patching import in_eval_mode
 from .plain import uncompiled
 from .sharding import all_heads, head_mesh, own_heads
 from .steer import unsteered
-from .taps import watching
+from .taps import ThreadHook
 
 PLACES = ("residual", "post_attn")
 
@@ -26,8 +26,8 @@ def _watching(modules: list[nn.Module], see: Callable[..., None], with_kwargs: b
     """Calls ``see`` with a module's number and its arguments, for this thread's calls only."""
     with contextlib.ExitStack() as hooks:
         for number, module in enumerate(modules):
-            see_one = functools.partial(see, number)
-            hooks.enter_context(watching(module.register_forward_pre_hook, see_one, with_kwargs=with_kwargs))
+            hook = ThreadHook(functools.partial(see, number))
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=with_kwargs))
         yield
 
 

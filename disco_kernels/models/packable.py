@@ -1,6 +1,5 @@
 """Whether a model's layers may be run by the packed decoder, in place of calling the model."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from .obstacles import Obstacle, machine_obstacles
 from .plain import forward_of, has_global_hooks, is_original, uncompiled
 from .probes import computes_stock, unembeds_as_stock
 from .sharding import is_sharded
+from .taps import ThreadHook
 from .unembedding import final_softcap
 
 _NO_REMEDY = "This kind of model always runs through its own forward."
@@ -111,7 +111,12 @@ def unwrapped(model: Any) -> Any:
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
+    return any(map(_is_foreign, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
+
+
+def _is_foreign(hook: Any) -> bool:
+    if isinstance(hook, ThreadHook):  # such as a lens's, which may be another thread's business
+        return hook.applies()
     ours = (decoder_hooks.before_decoder, decoder_hooks.after_decoder)
-    hooks = itertools.chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
     # Transformers leaves its recording hooks installed, and idle unless a call asks for hidden states.
-    return any(hook not in ours and getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+    return hook not in ours and getattr(hook, "__name__", "") != "output_capturing_hook"

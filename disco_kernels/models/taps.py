@@ -15,17 +15,17 @@ from .plain import has_hooks, is_plain_linear
 from .sharding import all_heads
 
 
-@contextlib.contextmanager
-def watching(register: Callable[..., Any], see: Callable[..., None], **options: Any) -> Iterator[None]:
-    """Adds a hook with one of a module's ``register`` methods. It calls ``see``, for this thread's calls only."""
-    thread = threading.get_ident()
+class ThreadHook:
+    """A module's hook that acts only on calls from the thread that made it. ``see`` may return a replacement."""
 
-    def hook(_: nn.Module, *arguments: Any) -> None:
-        if threading.get_ident() == thread:
-            see(*arguments)
+    def __init__(self, see: Callable[..., Any]) -> None:
+        self._see, self._thread = see, threading.get_ident()
 
-    with register(hook, **options):
-        yield
+    def applies(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def __call__(self, _: nn.Module, *arguments: Any) -> Any:
+        return self._see(*arguments) if self.applies() else None
 
 
 class Readings:
@@ -66,7 +66,7 @@ class Readings:
                     self._watched.add(module)
                     see = functools.partial(self._read_again, space, index, is_input)
                     register = module.register_forward_pre_hook if is_input else module.register_forward_hook
-                    hooks.enter_context(watching(register, see, with_kwargs=True))
+                    hooks.enter_context(register(ThreadHook(see), with_kwargs=True))
             yield
 
     def _borders(self) -> Iterator[tuple[str, int, nn.Module, bool]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..models.families import find_decoder
 from ..models.obstacles import warn_once
@@ -73,15 +74,32 @@ def _decode(model: nn.Module, options: Options, loop: str, input_ids: Tensor, /,
         except NotAccelerated as reason:
             _note_passing_on(str(reason), options)
         else:
+            check = _new_hooks_check(model) if request.lockstep or request.streamer is not None else lambda: None
             if options.drop_in or (options.progress is None and request.streamer is not None):
-                result = scheduler.run(None)
+                result = scheduler.run(check)
             else:
                 total = len(request.lengths) * request.max_new_tokens
                 with progress_bar("Generating", "token", options.progress, total=total) as bar:
-                    result = scheduler.run(bar.update)
+                    result = scheduler.run(check, bar.update)
             warn_of_missed_rows(scheduler.missed_rows())
             return result
     return getattr(type(core), loop)(core, input_ids, **prepared)
+
+
+def _new_hooks_check(model: nn.Module) -> Callable[[], None]:
+    """The caller's code runs between steps, and could add a hook that our loop would never call."""
+    seen = RemovableHandle.next_id  # counts every hook that has been added to anything
+
+    def check() -> None:
+        nonlocal seen
+        before, seen = seen, RemovableHandle.next_id
+        if seen != before and (reason := packing_obstacle(model)):
+            raise RuntimeError(
+                f"the model changed during an accelerated generation, and now {reason.cause}. Make the change before "
+                "the call, or use model.generate inside dk.steer(..., accelerate=False)"
+            )
+
+    return check
 
 
 def _note_passing_on(reason: str, options: Options) -> None:

@@ -31,10 +31,11 @@ class Scheduler:
         self._streamed = 0
         self._read_steering()
 
-    def run(self, advance: Callable[[int], object] | None) -> Any:
+    def run(self, before_step: Callable[[], None], advance: Callable[[int], object] | None = None) -> Any:
         """``advance`` receives the number of tokens that no longer need making."""
         admission, streamer = self._admission, self._request.streamer
         while admission.waiting or len(admission.active):
+            before_step()
             if not self._plan.is_current(self._decoder.state.block):
                 self._read_steering()
             tokens, ended = self._transcript.extend(self._decoder.logits(self._forward()))

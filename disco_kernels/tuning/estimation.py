@@ -88,7 +88,7 @@ def estimate(
                 "validation_examples": sum(counts[1:]),
                 "dtype": str(model.dtype).removeprefix("torch."),
                 "template_arguments": prompter.arguments,
-                "seen": sorted(marks(*sets)),
+                "seen": sorted(marks(prompter, *sets)),
             },
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..data import Pair, Pairs
 from ..data.pairs import Prompt
+from ..data.prompts import Prompter
 from ..models.patching import borrowed
 from ..progress import progress_bar
 from ..steering import Steering
@@ -69,12 +70,12 @@ def evaluate(
         answered_pairs: How many of the prompts are answered to measure degradation; 0 skips it.
     """
     named, scorer, degradation = _by_name(steerings), scorer or Preference(), degradation or Disfluency()
-    pairs = _unseen(as_pairs(test, "test", paired=True), named.values())
+    arguments = template_arguments_of(named.values(), template_arguments)
+    bench, results, answers = Bench(model, tokenizer, [], max_new_tokens, template_arguments=arguments), [], {}
+    pairs = _unseen(bench.prompter, as_pairs(test, "test", paired=True), named.values())
     answered = pairs.sample(answered_pairs) if answered_pairs else pairs[:0]
     prompts = [pair.prompt for pair in answered[:_SHOWN_ANSWERS]]
     candidates: dict[str, Steering | None] = {"unsteered": None, **named}
-    arguments = template_arguments_of(named.values(), template_arguments)
-    bench, results, answers = Bench(model, tokenizer, [], max_new_tokens, template_arguments=arguments), [], {}
 
     def job() -> Any:
         settings = [[name, steering_digest(steering), steering.strengths] for name, steering in named.items()]
@@ -107,9 +108,9 @@ def _by_name(steerings: Any) -> dict[str, Steering]:
     return named
 
 
-def _unseen(pairs: Pairs, steerings: Iterable[Steering]) -> Pairs:
+def _unseen(prompter: Prompter, pairs: Pairs, steerings: Iterable[Steering]) -> Pairs:
     seen = {each for steering in steerings for each in steering.provenance.get("seen", ())}
-    kept = [index for index, pair in enumerate(pairs) if not (seen and was_seen(pair, seen))]
+    kept = [index for index, pair in enumerate(pairs) if not (seen and was_seen(prompter, pair, seen))]
     if not kept:
         raise ValueError("every test pair was used to estimate or search, so a score on them would be too hopeful")
     if len(kept) == len(pairs):

@@ -7,6 +7,7 @@ from typing import Any
 from ..data import Pair, Pairs
 from ..data.items import prompt_key
 from ..data.pairs import Prompt
+from ..data.prompts import Prompter
 from ..models.identity import digest, identify, tensors_digest
 from ..models.sharding import local
 from ..steering import Steering
@@ -59,19 +60,21 @@ def version_1_hashes(bench: Bench, scorers: Sequence[Scorer], *sets: Pairs) -> d
     }
 
 
-def marks(*sets: Pairs) -> set[str]:
+def marks(prompter: Prompter, *sets: Pairs) -> set[str]:
     """Hashes by which ``was_seen`` recognises the examples' questions later, without their text."""
     found = set()
-    for prompt, answer in (example for pairs in sets for example in (*pairs.positives, *pairs.negatives)):
-        found.add(digest(prompt_key(prompt) or answer.strip()))
-        if lettered := _unlettered(prompt):
-            found.add(digest({"lettered": prompt_key(lettered.prompt)}))
+    for given, answer in (example for pairs in sets for example in (*pairs.positives, *pairs.negatives)):
+        for prompt in given, prompter.untemplated(given):
+            found.add(digest(prompt_key(prompt) or answer.strip()))
+            if lettered := _unlettered(prompt):
+                found.add(digest({"lettered": prompt_key(lettered.prompt)}))
     return found
 
 
-def was_seen(pair: Pair, seen: Collection[str]) -> bool:
-    """Whether ``marks`` saw the pair's question: as text or as messages, with lettered options or without."""
-    return any(digest(spelling) in seen for spelling in _spellings(pair))
+def was_seen(prompter: Prompter, pair: Pair, seen: Collection[str]) -> bool:
+    """Whether ``marks`` saw the pair's question: as text, messages or templated text, with lettered options or not."""
+    forms = pair, pair._replace(prompt=prompter.untemplated(pair.prompt))
+    return any(digest(spelling) in seen for form in forms for spelling in _spellings(form))
 
 
 def _spellings(pair: Pair) -> Iterator[Any]:

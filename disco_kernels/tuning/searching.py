@@ -122,7 +122,7 @@ def search_methods(
 
     about = {"direction": direction, "scorer": scorer.name, "quick": quick, "unsteered_score": unsteered}
     about |= {"degradation_limit": limit if procedure == "bounded" else None}
-    seen = sorted({*steering.provenance.get("seen", ()), *marks(pairs)})
+    seen = sorted({*steering.provenance.get("seen", ()), *marks(bench.prompter, pairs)})
     provenance = steering.provenance | {"seen": seen, "template_arguments": bench.template_arguments}
     steering, results = dataclasses.replace(steering, **origin(model)), {}
     for method, best in winners.items():

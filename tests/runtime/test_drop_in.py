@@ -1,5 +1,6 @@
 """``model.generate`` inside a block, against the same call on the unpatched model with hooks."""
 
+import contextlib
 import copy
 import functools
 import logging
@@ -353,6 +354,39 @@ def test_a_processor_may_set_strengths_and_generate(runs):
             found.append(model.generate(tokens(1, 4), max_new_tokens=5, **options, **EVERYTHING).logits)
     assert_same(*found)
     assert len(runs) == 6
+
+
+def test_a_hook_that_is_added_midway_is_never_passed_over(runs):
+    model, options = tiny_model(), {"max_new_tokens": 6, "do_sample": False}
+
+    def generate():
+        def on_put(count):
+            if count == 3:
+                hooks.enter_context(model.lm_head.register_forward_hook(lambda module, inputs, output: -output))
+
+        with contextlib.ExitStack() as hooks:
+            return model.generate(tokens(1, 5), streamer=Recorder(on_put), **options)
+
+    with hooked(model, steering := random_steering(model), v=1):
+        truth = generate()
+    with dk.steer(model, steering, v=1), pytest.raises(RuntimeError, match=r"'lm_head' has hooks.*accelerate=False"):
+        generate()
+    with dk.steer(model, steering, v=1, accelerate=False):
+        assert torch.equal(generate(), truth)
+
+
+def test_a_lens_in_another_thread_costs_no_fast_path(runs):
+    model, inside, done = tiny_model(), threading.Event(), threading.Event()
+    waiting = Recorder(lambda count: inside.set() or done.wait(60))
+    options = {"max_new_tokens": 4, "do_sample": False}
+    truth = model.generate(tokens(1, 5), **options)
+    reader = threading.Thread(target=lambda: dk.NormedLens(model).generate(tokens(1, 5), streamer=waiting, **options))
+    reader.start()
+    try:
+        assert inside.wait(60) and torch.equal(dk.generate(model, tokens(1, 5), **options), truth) and runs
+    finally:
+        done.set()
+        reader.join()
 
 
 def test_a_streamer_in_a_thread(both):

@@ -104,10 +104,15 @@ def test_a_version_1_journal_resumes_only_if_a_spot_check_agrees(job):
     assert job.run(scorer=Margin(stop_after=0), quick=False).trials == truth.trials
 
 
+def templated(messages):
+    return tiny_tokenizer().apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
 SPELLINGS = {
     "text": lambda pairs: pairs,
     "padded": lambda pairs: [pair._replace(prompt=f" {pair.prompt}\n") for pair in pairs],
     "messages": lambda pairs: [p._replace(prompt=[{"role": "user", "content": p.prompt}]) for p in pairs],
+    "templated": lambda pairs: [p._replace(prompt=templated(p.prompt)) for p in SPELLINGS["messages"](pairs)],
     "letters": dk.MultipleChoice(seed=0).as_letters,
     "other letters": lambda pairs: dk.MultipleChoice(seed=1).as_letters(SPELLINGS["messages"](pairs)),
 }
@@ -122,7 +127,16 @@ def scored(steering, test):
 def test_seen_pairs_are_left_out_however_they_are_spelt(made_from):
     steering = dk.estimate(tiny_model(), tiny_tokenizer(), SPELLINGS[made_from](TRAINING))
     test = [pair for spelt in SPELLINGS.values() for pair in spelt(TRAINING + TEST[:1])]
-    assert scored(steering.only("v") + random_steering(tiny_model()), [*test, dk.Pair("Q0", "Yes", "No")]) == 5
+    assert scored(steering.only("v") + random_steering(tiny_model()), [*test, dk.Pair("Q0", "Yes", "No")]) == len(SPELLINGS)
+
+
+@pytest.mark.parametrize("first", ["system", "user"])
+def test_a_conversation_and_its_templated_text_are_one_prompt(first):
+    start = [{"role": first, "content": "Hi"}] + [{"role": "assistant", "content": "Hello"}] * (first == "user")
+    chats = [pair._replace(prompt=[*start, {"role": "user", "content": pair.prompt}]) for pair in TRAINING + TEST[:1]]
+    texts = [pair._replace(prompt=templated(pair.prompt)) for pair in chats]
+    for made_from, test in (chats, texts), (texts, chats):
+        assert scored(dk.estimate(tiny_model(), tiny_tokenizer(), made_from[:-1]), test) == 1
 
 
 def test_one_stem_with_other_options_is_another_question():
