@@ -14,7 +14,7 @@ import disco_kernels as dk
 from benchmarks.hooks import random_steering, twin, with_hooks
 from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, SMOLLM, load
 from disco_kernels.tuning.examples import encode
-from disco_kernels.tuning.scorers import after
+from disco_kernels.tuning.scorers.builtin import after
 
 WORDS = ["time", "people", "water", "country", "world", "school", "house", "story", "money", "night", "city", "book"]
 

@@ -1,13 +1,17 @@
 """DISCO steering for language models, fused into Triton and CUDA kernels."""
 
 import importlib
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ops as ops
     from .data import *  # noqa: F403
+    from .export import *  # noqa: F403
     from .lenses import *  # noqa: F403
     from .models import *  # noqa: F403
+    from .patch import *  # noqa: F403
     from .report import *  # noqa: F403
     from .runtime import *  # noqa: F403
     from .steering import *  # noqa: F403
@@ -16,7 +20,9 @@ if TYPE_CHECKING:
 # Loaded on first use: Transformers takes seconds to import, and the ops and `--help` do not need it.
 _EXPORTS = {
     "steering": ["SPACES", "Geometry", "Steering"],
-    "models": ["Live", "SlowPathWarning", "export", "patch", "unpatch"],
+    "models": ["describe"],
+    "patch": ["Live", "SlowPathWarning", "patch", "unpatch"],
+    "export": ["export"],
     "runtime": ["answer_log_probabilities", "explain", "generate", "last_token_activations", "steer"],
     "data": ["Pair", "Pairs", "load_pairs", "load_texts"],
     "lenses": [
@@ -33,6 +39,16 @@ _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 
 if not TYPE_CHECKING:
     __all__ = ["ops", *_HOMES]
+
+
+class _Package(types.ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the packages `patch` and `export` would otherwise hide the functions of the same names.
+        if name not in _HOMES or not isinstance(value, types.ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

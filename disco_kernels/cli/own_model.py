@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .shared import load_model
 
 if TYPE_CHECKING:
-    from ..models.identity import Identity
+    from ..runtime.identity import Identity
     from ..steering import Steering
 
 
@@ -26,7 +26,7 @@ def model_name(options: argparse.Namespace, steerings: Sequence[Steering]) -> st
 
 def check_model(options: argparse.Namespace, steerings: Sequence[Steering], identify: Callable[[], Identity]) -> None:
     """A name is not enough: a folder can be overwritten, and a model can be changed after it is loaded."""
-    from ..models.identity import difference
+    from ..runtime.identity import difference
 
     recorded = [] if options.model else [each.model_identity for each in steerings if each.model_identity]
     present = identify() if recorded else {}
@@ -43,7 +43,7 @@ def check_model(options: argparse.Namespace, steerings: Sequence[Steering], iden
 
 
 def load_own_model(options: argparse.Namespace, steerings: Sequence[Steering]) -> tuple[Any, Any]:
-    from ..models.identity import identify
+    from ..runtime.identity import identify
 
     model, tokenizer = load_model(options, model_name(options, steerings))
     check_model(options, steerings, lambda: identify(model))

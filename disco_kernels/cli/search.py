@@ -63,9 +63,9 @@ def run(options: argparse.Namespace) -> int:
     from ..files import write_atomically
     from ..report import render_report
     from ..tuning.evaluation import ANSWERED_PAIRS
-    from ..tuning.methods import PAPER_METHODS, spaces_of
-    from ..tuning.procedures import FULL, QUICK
     from ..tuning.scatter import class_scatter
+    from ..tuning.search.methods import PAPER_METHODS, spaces_of
+    from ..tuning.search.procedures import FULL, QUICK
 
     methods = PAPER_METHODS if options.method == ["all"] else list(dict.fromkeys(options.method or ["disco-qv"]))
     spaces = spaces_of(methods)

@@ -50,7 +50,7 @@ class Prompter:
         return examples
 
     def untemplated(self, prompt: Prompt) -> Prompt:
-        """The same for a prompt and for its templated text: what the template writes, less what surrounds a question."""
+        """Equal for a prompt and its templated text: what the template writes, less what surrounds a question."""
         return self._layout.untemplated(prompt)
 
     def ends(self, model: Any) -> list[int] | None:

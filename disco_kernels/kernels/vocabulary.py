@@ -9,12 +9,13 @@ MAX_TOP_K = 32  # in the Triton kernel, which keeps each row's list in registers
 
 
 class Head(NamedTuple):
-    """The logits of a state ``x`` are ``power * softcap(scale * (weight @ x))``."""
+    """The logits of a state ``x`` are ``power * softcap(scale * (weight @ x + bias))``."""
 
     weight: Tensor  # [vocabulary, hidden]
     softcap: float = 0.0  # 0 is none
     scale: Tensor | None = None  # float32 [vocabulary]
     power: float = 1.0
+    bias: Tensor | None = None  # float32 [vocabulary]; only the reference takes one
 
 
 class Summary(NamedTuple):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..data.texts import Sample, Texts
-from ..models import insides
-from ..models.families import find_decoder, home_of
+from ..models.anatomy import geometry_of
+from ..models.decoder import context_of, find_decoder, home_of
 from ..progress import progress_bar
+from . import residual_stream
 from .inputs import checked_count, checked_tokens
 from .lens import Lens, LogitLens
 from .normed import NormedLens, unembedding_norms
@@ -68,21 +69,21 @@ def diagnose(
         tokens: How many the model reads, in sampled windows of ``window``. Frequencies count up to 2^22 of them.
         remove: How many principal components count as rogue.
     """
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     config, (device, _) = decoder.config, home_of(decoder)
     named = _by_name([LogitLens(model), NormedLens(model)] if lenses is None else lenses, decoder)
-    window = min(checked_count("window", window, 2), config.max_position_embeddings)
+    window = min(checked_count("window", window, 2), context_of(config))
     tokens, remove = checked_count("tokens", tokens, 2), checked_count("remove", remove, 0, config.hidden_size - 1)
     sample = Sample(tokenizer, texts, max(tokens, 2**22), seed)
     windows, _ = checked_tokens(config, sample.windows(window, -(-tokens // window)))
     if windows.numel() < remove + 2:
         raise ValueError(f"the texts have only {windows.numel()} tokens, too few for a covariance")
-    kl = {name: torch.zeros(len(decoder.layers) + 1) for name in named}
-    moments = _Moments(len(decoder.layers) + 1, config.hidden_size, device)
+    kl = {name: torch.zeros(geometry_of(decoder).layers + 1) for name in named}
+    moments = _Moments(geometry_of(decoder).layers + 1, config.hidden_size, device)
     for batch in progress_bar("Measuring", "batch", None, windows.split(max(1, 1024 // window))):
         for name, lens in named.items():
             kl[name] += lens.read(batch, top_k=0).mean_kl * len(batch) / len(windows)
-        moments.add(insides.streams(model, "residual", device, batch)[0].flatten(1, 2))
+        moments.add(residual_stream.read(model, "residual", device, batch)[0].flatten(1, 2))
     norms = unembedding_norms(model)
     counts = torch.from_numpy(sample.tokens()).bincount(minlength=len(norms))[: len(norms)]
     return Diagnostics(windows.numel(), kl, norms, counts, *moments.similarities(remove), remove)
@@ -93,7 +94,7 @@ def _by_name(lenses: Sequence[Lens] | Mapping[str, Lens], decoder: Any) -> dict[
     for number, lens in enumerate([] if isinstance(lenses, Mapping) else lenses, 1):
         named[f"{lens.name} ({number})" if lens.name in named else lens.name] = lens
     for name, lens in named.items():
-        if find_decoder(lens.model)[0] is not decoder:
+        if find_decoder(lens.model) is not decoder:
             raise ValueError(f"{name} is a lens on another model")
     return named
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..files import TensorFormat
-from ..models import insides
-from ..models.families import find_decoder, geometry_of
-from ..models.identity import Identity, difference
+from ..models.anatomy import geometry_of
+from ..models.decoder import find_decoder
+from ..runtime.identity import Identity, difference
 from ..steering import Geometry
+from . import residual_stream
 from .lens import Lens
 from .translators import Translators
 
@@ -41,13 +42,13 @@ def write(
 
 def read(path: Path, model: Any, identity: Identity | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Refuses a file for another shape of model; or, given the model's identity, for another model."""
-    geometry, (tensors, fields) = geometry_of(find_decoder(model)[0]), FORMAT.read(path)
+    geometry, (tensors, fields) = geometry_of(find_decoder(model)), FORMAT.read(path)
     try:
         made_for = Geometry(**fields["geometry"])
         how = identity and difference(
             {**(fields["model_identity"] or {}), "samples": fields["weight_samples"]}, identity
         )
-        if fields["at"] not in insides.PLACES or not isinstance(fields["provenance"], dict):
+        if fields["at"] not in residual_stream.PLACES or not isinstance(fields["provenance"], dict):
             raise ValueError("its description is not one that save writes")
         if (tensors["weight"].shape, tensors["bias"].shape) != Translators.shapes(made_for, fields["at"]):
             raise ValueError("its translators have the wrong shape")

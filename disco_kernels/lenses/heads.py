@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import insides
-from ..models.families import find_decoder, geometry_of, home_of
+from ..models.anatomy import geometry_of
+from ..models.decoder import find_decoder, home_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..steering import Steering
 from ..steering.table import Offsets
+from . import attention_heads
 from .inputs import checked_count, checked_tokens
 
 
@@ -48,7 +49,7 @@ class AttentionShift:
 def _vectors(model: Any, steering: Steering, space: str) -> Tensor:
     if not isinstance(steering, Steering):
         raise TypeError(f"expected a Steering, not {type(steering).__name__}")
-    steering.validate(geometry_of(find_decoder(model)[0]))
+    steering.validate(geometry_of(find_decoder(model)))
     return steering.only(space).vectors[space].detach()
 
 
@@ -62,7 +63,7 @@ def value_tokens(model: Any, steering: Steering, *, top_k: int = 10, space: str 
         raise ValueError(f"only 'v' and 'head_out' vectors are written through the output projection, not {space!r}")
     vectors, unembedding = _vectors(model, steering, space), Unembedding(model)
     top_k = checked_count("top_k", top_k, 1, len(unembedding.head.weight))
-    directions, lengths = insides.head_writes(model, vectors)
+    directions, lengths = attention_heads.head_writes(model, vectors)
     x = unembedding.normed(directions.flatten(0, 1).to(unembedding.device, unembedding.dtype))
     top = vocabulary.summarise(torch.cat([x, -x]), unembedding.head._replace(softcap=0.0), top_k, entropy=False)
     tokens, logits = (each.view(2, *lengths.shape, top_k).cpu() for each in (top.top_tokens, top.top_logits))
@@ -83,7 +84,7 @@ def attention_shift(
         position: The token whose attention is shown. The result covers the tokens up to it.
     """
     _vectors(model, steering, "q")
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     ids, _ = checked_tokens(decoder.config, input_ids)
     if len(ids) != 1:
         raise ValueError(f"attention_shift takes one prompt, not {len(ids)}")
@@ -91,4 +92,4 @@ def attention_shift(
     if (q := steering.strengths.get("q") if q is None else q) is None:
         raise ValueError("the steering stores no 'q' strength: pass one, such as q=3.0")
     offsets = Offsets([steering], {"q": float(q)}, geometry_of(decoder)).fold("q", home_of(decoder)[0])[:, 0]
-    return AttentionShift(*insides.last_attention(model, ids[0, : position + 1], offsets.detach()))
+    return AttentionShift(*attention_heads.last_attention(model, ids[0, : position + 1], offsets.detach()))

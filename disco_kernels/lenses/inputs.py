@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..models.decoder import context_of
+
 
 def checked_tokens(config: Any, input_ids: Any, attention_mask: Any = None) -> tuple[Tensor, Tensor | None]:
     """Both as ``[batch, tokens]``; one prompt may come without the batch."""
@@ -16,7 +18,7 @@ def checked_tokens(config: Any, input_ids: Any, attention_mask: Any = None) -> t
         raise ValueError("there are no tokens to read")
     if ids.ndim != 2 or ids.is_floating_point():
         raise ValueError(f"input_ids must be whole numbers as [batch, tokens], not {ids.dtype} {list(ids.shape)}")
-    if ids.shape[1] > (context := config.max_position_embeddings):
+    if ids.shape[1] > (context := context_of(config)):
         raise ValueError(f"there are {ids.shape[1]:,} tokens, beyond the model's context of {context:,}")
     if not 0 <= ids.min() <= ids.max() < config.vocab_size:
         raise ValueError(f"input_ids holds token ids outside the model's vocabulary of {config.vocab_size:,}")

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from ..kernels.vocabulary import Head
-from ..models import insides
-from ..models.block import Start
-from ..models.families import find_decoder, geometry_of, home_of
-from ..models.steer import unsteered
+from ..models.anatomy import geometry_of
+from ..models.decoder import find_causal_lm, find_decoder, home_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..ops.backends import check_name, require
+from ..patch.active_steering import Start
+from ..patch.steer import unsteered
 from ..runtime.memory import free_bytes
 from ..runtime.steer import steer_privately
 from ..steering import Steering
 from ..steering.table import Strength
+from . import residual_stream
 from .inputs import checked_count, checked_tokens
 from .readings import Comparison, Reading
 
@@ -31,7 +32,7 @@ class Lens:
     It follows the model as it is at each call, with any ``steer`` block around it.
 
     Args:
-        model: A causal language model of a supported family.
+        model: A causal language model from Transformers.
         at: "residual" reads each layer's output, and "post_attn" the stream between its attention and its MLP.
         backend: "auto", "triton", "numba" or "torch".
     """
@@ -39,12 +40,12 @@ class Lens:
     name = "lens"
 
     def __init__(self, model: Any, *, at: str = "residual", backend: str = "auto") -> None:
-        decoder, _ = find_decoder(model)
-        if at not in insides.PLACES:
-            raise ValueError(f"a lens reads at {' or '.join(map(repr, insides.PLACES))}, not {at!r}")
+        decoder = find_decoder(model)
+        if at not in residual_stream.PLACES:
+            raise ValueError(f"a lens reads at {' or '.join(map(repr, residual_stream.PLACES))}, not {at!r}")
         check_name(backend, vocabulary.BACKENDS)
         require(backend, *home_of(decoder))
-        Unembedding.module_of(model)
+        find_causal_lm(model)
         self.model, self.at, self.backend = model, at, backend
         self.config, self.geometry = decoder.config, geometry_of(decoder)
 
@@ -79,7 +80,7 @@ class Lens:
         size = 4 * (self.geometry.layers + 1) * ids.numel() * len(unembedding.head.weight)
         if size > (free := free_bytes(unembedding.device)):
             raise MemoryError(f"these logits need {size / 1e9:,.1f} GB and {free / 1e9:,.1f} GB is free; use read")
-        streams, _ = insides.streams(self.model, self.at, unembedding.device, ids, mask)
+        streams, _ = residual_stream.read(self.model, self.at, unembedding.device, ids, mask)
         head = self.head(unembedding.head)
         out = streams.new_empty(*streams.shape[:3], len(head.weight), dtype=torch.float32)
         for entry, stream in enumerate(streams.flatten(1, 2)):
@@ -139,11 +140,13 @@ class Run:
         self._top_k = checked_count("top_k", top_k, 0, min(_MOST_TOP, len(unembedding.head.weight)))
         self._mask = torch.ones(self._ids.shape, dtype=torch.bool) if mask is None else mask.bool().cpu()
         self._backend, self._own_head, self.head = lens.backend, unembedding.head, lens.head(unembedding.head)
-        streams, last = insides.streams(lens.model, lens.at, unembedding.device, self._ids, mask)
+        streams, last = residual_stream.read(lens.model, lens.at, unembedding.device, self._ids, mask)
         real = slice(None) if self._mask.all() else self._mask.flatten().nonzero()[:, 0].to(unembedding.device)
         self._final = unembedding.normed(last.flatten(0, 1)[real])
         # Written over the streams, which are the largest thing here.
         self.states = streams.flatten(1, 2)[:, : len(self._final)].to(unembedding.dtype)
+        if self.states.shape[1:] != self._final.shape:  # the model projects the stream before it unembeds
+            self.states = self._final.new_empty(len(streams), *self._final.shape)
         for entry, stream in enumerate(streams.flatten(1, 2)):
             self.states[entry] = unembedding.normed(lens.translate(stream[real], entry))
 

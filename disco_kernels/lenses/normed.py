@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.vocabulary import Head
-from ..models.families import find_causal_lm
-from ..models.taps import ThreadHook
+from ..models.decoder import find_causal_lm
+from ..models.hooks import ThreadHook
 from ..models.unembedding import Unembedding
 from .lens import Lens
 

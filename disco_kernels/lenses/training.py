@@ -12,13 +12,12 @@ from torch import Tensor
 
 from ..data.texts import Sample, Texts
 from ..files import check_folder
-from ..models import insides
-from ..models.identity import identify
-from ..models.steer import block_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
+from ..patch.steer import block_of
 from ..progress import progress_bar
-from . import file
+from ..runtime.identity import identify
+from . import file, residual_stream
 from .inputs import checked_count, checked_tokens
 from .lens import Lens
 from .translators import Translators, translated
@@ -68,7 +67,7 @@ class Trainer:
         lens, unembedding, head = self._lens, self._unembedding, self._unembedding.head
         total, size = torch.zeros((), device=unembedding.device), vocabulary.rows_at_once(head, _TARGET_LOGITS)
         for batch in windows.split(max(1, _TOKENS_A_PASS // windows.shape[1])):
-            streams, last = insides.streams(lens.model, lens.at, unembedding.device, batch)
+            streams, last = residual_stream.read(lens.model, lens.at, unembedding.device, batch)
             self.scales = self.scales or [float(s.float().square().mean(-1).sqrt().median()) for s in streams]
             for some, final in zip(streams.flatten(1, 2).split(size, 1), last.flatten(0, 1).split(size), strict=True):
                 with torch.no_grad():

@@ -7,9 +7,10 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..data.texts import Texts
-from ..models.families import find_decoder, home_of
-from ..models.identity import identify
-from ..models.unembedding import Unembedding, without_autocast
+from ..models.decoder import context_of, find_decoder, home_of
+from ..models.tracing import without_autocast
+from ..models.unembedding import Unembedding
+from ..runtime.identity import identify
 from . import file
 from .lens import Lens
 from .training import Plan, train
@@ -66,7 +67,7 @@ class TunedLens(Lens):
         unembedding = Unembedding(self.model)
         if batch_tokens is None:
             batch_tokens = 4096 if unembedding.device.type == "cuda" else 128
-        plan = Plan(steps, batch_tokens, min(window, self.config.max_position_embeddings), learning_rate, seed)
+        plan = Plan(steps, batch_tokens, min(window, context_of(self.config)), learning_rate, seed)
         path = None if checkpoint is None else Path(checkpoint)
         with without_autocast(unembedding.device):  # it would keep using its first cast of each translator
             self.translators, self.provenance = train(self, self._current(), tokenizer, texts, plan, path, progress)
@@ -89,6 +90,6 @@ class TunedLens(Lens):
         """
         tensors, fields = file.read(Path(path), model, identify(model) if same_weights else None)
         lens = cls(model, at=fields["at"], **options)
-        lens.translators = Translators(tensors["weight"], tensors["bias"]).to(home_of(find_decoder(model)[0])[0])
+        lens.translators = Translators(tensors["weight"], tensors["bias"]).to(home_of(find_decoder(model))[0])
         lens.provenance = fields["provenance"]
         return lens

@@ -1,8 +1,5 @@
-"""Attention modules, patching and steering: the only code that knows a model's insides."""
+"""What a model is made of: its decoder, its family, where its spaces are, and how it makes logits."""
 
-from .exports import export
-from .obstacles import SlowPathWarning
-from .patching import patch, unpatch
-from .steer import Live
+from .anatomy import describe
 
-__all__ = ["Live", "SlowPathWarning", "export", "patch", "unpatch"]
+__all__ = ["describe"]

@@ -13,7 +13,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..kernels.reference.qkv import rotate, rotation
 from ..ops.layer import ACTIVATIONS
 from .families import Family, activation_of
-from .plain import forward_of, is_original, is_written_as
+from .stock import forward_of, is_original, is_written_as
+from .unembedding import described_tail, finish_logits
 
 _SCALES = (1e-3, 1.0, 30.0, 1e3)  # small enough to feel an epsilon, large enough to meet a clamp
 _HUB_VERDICTS: dict[tuple[type, Any], bool] = {}
@@ -44,7 +45,7 @@ def _definition(module: Any, family: Family) -> tuple[int, Callable[[Tensor], Te
     if kind is family.norm:
         weight, epsilon, shift = family.norm_of(module)
         return len(weight), lambda x: torch.rms_norm(x.float(), weight.shape, weight.float() + shift, epsilon)
-    if kind is family.mlp:
+    if kind is family.mlp and not family.fused_projections:
         return module.config.hidden_size, lambda x: module.down_proj(
             module.act_fn(module.gate_proj(x)) * module.up_proj(x)
         )
@@ -75,7 +76,7 @@ def rotates_as_stock(family: Family, head_dim: int, device: torch.device, dtype:
     return _agree(theirs, lambda: torch.stack([rotate(x.float(), *rotation(cos, sin, torch.float32))] * 2), dtype)
 
 
-def unembeds_as_stock(model: Any, softcap: float, device: torch.device, dtype: torch.dtype) -> bool:
+def unembeds_as_stock(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
     """For a causal language model whose ``forward`` has been replaced, as by one that fuses the loss."""
     if (forward := forward_of(model)) is None:
         return False
@@ -88,8 +89,7 @@ def unembeds_as_stock(model: Any, softcap: float, device: torch.device, dtype: t
         return BaseModelOutputWithPast(last_hidden_state=hidden.clone())
 
     def stock() -> Tensor:
-        logits = model.lm_head(hidden)
-        return softcap * (logits / softcap).tanh() if softcap else logits
+        return finish_logits(model.lm_head(hidden), described_tail(model.model))
 
     shell = copy.copy(model)  # the same head on a decoder that gives known states
     shell._modules = model._modules | {"model": decoder}

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .families import family_of
+
 
 def is_sharded(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
@@ -25,12 +27,13 @@ def works_in_lockstep(model: nn.Module) -> bool:
 def head_mesh(decoder: Any) -> Any:
     """The ranks among which attention's heads are divided, or None if this rank computes them all."""
     first, config = decoder.layers[0], decoder.config
-    weights = [weight for weight in first.self_attn.q_proj.parameters() if is_sharded(weight)]
+    projection, _ = family_of(decoder).projection(first.self_attn, "q")
+    weights = [weight for weight in projection.parameters() if is_sharded(weight)]
     if not weights:
         return None
     # A plan may gather the projections again, which only their outputs show.
-    x = local(first.input_layernorm.weight).new_zeros(1, 1, config.hidden_size)
-    if first.self_attn.q_proj(x).shape[-1] == config.num_attention_heads * first.self_attn.head_dim:
+    x = local(first.post_attention_layernorm.weight).new_zeros(1, 1, config.hidden_size)
+    if projection(x).shape[-1] >= config.num_attention_heads * first.self_attn.head_dim:
         return None
     mesh: Any = weights[0].device_mesh
     mesh = mesh if mesh.ndim == 1 else mesh["tp"]

@@ -28,7 +28,7 @@ def summarise(
     x: Tensor, head: Head, top_k: int = 0, target: Tensor | None = None, backend: str = "auto", entropy: bool = True
 ) -> Summary:
     """For ``x [rows, hidden]``. Row ``r`` is compared with the float32 probabilities ``target[r % len(target)]``."""
-    if (chosen := route("summary", backend, x, top_k=top_k)) == "torch":
+    if (chosen := route("summary", backend, x, top_k=top_k)) == "torch" or head.bias is not None:
         return reference.summarise(x, head, top_k, target, entropy, _product(backend))
     summary: Summary = kernels(chosen, "vocabulary").summarise(x, head, top_k, target)
     return summary
@@ -69,8 +69,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, head: Head, target: Tensor, backend: str) -> Tensor:
-        run = functools.partial(reference.cross_entropy_and_gradient, product=_product(backend))
-        if (chosen := route("loss", backend, x)) != "torch":
+        run = functools.partial(reference.cross_entropy_and_gradient, product=_product(backend), bias=head.bias)
+        if (chosen := route("loss", backend, x)) != "torch" and head.bias is None:
             run = kernels(chosen, "vocabulary").cross_entropy_and_gradient
         size = rows_at_once(head, 2**27)
         pieces = [run(a, head.weight, head.softcap, b) for a, b in zip(x.split(size), target.split(size), strict=True)]

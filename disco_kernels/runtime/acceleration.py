@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..models.families import find_decoder
-from ..models.obstacles import warn_once
-from ..models.packable import packing_obstacle, unwrapped
-from ..models.packed import PackedDecoder
-from ..models.reach import warn_of_missed_rows
+from ..models.decoder import find_decoder
+from ..models.families import family_of
+from ..models.stock import unwrapped
+from ..patch.missed_rows import warn_of_missed_rows
+from ..patch.slow_paths import warn_once
 from ..progress import progress_bar
 from .decode_step import decode_step_for
 from .interception import SAMPLE, generate_with, overrides, replaced_method, unknown_argument
+from .packed_decoder import PackedDecoder
+from .packing_checks import packing_obstacle
 from .request import NotAccelerated, Options, read_request
 from .scheduler import Scheduler
 
@@ -44,14 +46,14 @@ def accelerated(model: nn.Module, call: Call, options: Options) -> Any:
 def _obstacle(model: nn.Module, call: Call, options: Options) -> str | None:
     """What is known before Transformers has prepared the call."""
     if reason := packing_obstacle(model):
-        warn_once(find_decoder(model)[0], [reason])
+        warn_once(find_decoder(model), [reason])
         return reason.cause
     core = unwrapped(model)
     if core not in call.route:
         return "it is for a model other than the steered one"
     if any(overrides(module, "generate", own) for module, own in call.route.items()):
         return "the model's generate has been replaced"
-    if name := replaced_method(core):
+    if name := replaced_method(core, family_of(core.model).harmless_override):
         return f"the model's {name} has been replaced"
     if model in call.route and model.generation_config is not core.generation_config:
         return "the adapter has a generation config of its own"

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.packed import PackedDecoder
 from .decode_step import BUCKETS, PAGE
 from .memory import free_bytes, tokens_at_once
+from .packed_decoder import PackedDecoder
 from .request import NotAccelerated, Request
 
 _CPU_ROWS = 256

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ..kernels.attention import Layout
-from ..models.block import RowPlan
-from ..models.packed import PackedBatch, Window
+from ..patch.active_steering import RowPlan
 from .memory import upload
+from .packed_decoder import PackedBatch, Window
 
 
 class Chunk(NamedTuple):

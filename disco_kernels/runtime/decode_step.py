@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ..kernels.attention import Layout
 from ..kernels.cpu import native
-from ..models.obstacles import machine_obstacles, warn_once
-from ..models.packed import ADDRESSES, Inputs, KeysAndValues, PackedBatch, PackedDecoder, Window, addresses_of
+from ..patch.slow_paths import machine_obstacles, warn_once
 from ..steering.spaces import ADDED_SPACES
 from . import graphs
 from .memory import upload
+from .packed_decoder import ADDRESSES, Inputs, KeysAndValues, PackedBatch, PackedDecoder, Window, addresses_of
 
 PAGE = 64  # the smallest that a prefill tile can load in one piece
 # Close enough that idle lanes cost little, few enough that capturing them all is quick.

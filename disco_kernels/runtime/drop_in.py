@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
-from ..models.block import Block
-from ..models.callers import LOCK, Entry, caller
-from ..models.families import outer_modules
-from ..models.patching import borrowed
-from ..models.steer import generating, state_of
+from ..models.decoder import outer_modules
+from ..patch.active_steering import Block
+from ..patch.callers import Entry, caller
+from ..patch.lock import LOCK
+from ..patch.patching import borrowed
+from ..patch.steer import generating, state_of
 from .acceleration import Call, accelerated
 from .request import Options
 

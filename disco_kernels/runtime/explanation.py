@@ -7,14 +7,17 @@ from typing import Any
 import torch
 
 from ..kernels.attention import Attention, Layout
-from ..models.families import attentions_of, find_decoder, home_of
-from ..models.obstacles import Obstacle, machine_obstacles
-from ..models.packable import packing_obstacle
-from ..models.packed import PackedDecoder
-from ..models.patching import borrowed
+from ..models.anatomy import Anatomy, anatomy_of
+from ..models.decoder import attentions_of, find_decoder, home_of
+from ..models.families import family_of
 from ..ops import attention_routes
 from ..ops.choice import route
+from ..patch.patching import borrowed
+from ..patch.slow_paths import Obstacle, machine_obstacles
+from ..steering import SPACES
 from . import graphs
+from .packed_decoder import PackedDecoder
+from .packing_checks import packing_obstacle
 
 _TOKENS = (1, 4, 16, 64, 256, 2048)
 _NAMES = {
@@ -52,13 +55,17 @@ class Explanation:
 @torch.no_grad()
 def explain(model: Any, *, quiet: bool = False) -> Explanation:
     """Prints what will run when the model is steered, and why, unless ``quiet``. The model is left as it was."""
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     device, dtype = home_of(decoder)
     with borrowed(model) as state:
         backend, unpackable = state.backend, packing_obstacle(model)
         packed = None if unpackable else PackedDecoder(model)
         ungraphed = None if packed is None else graphs.graph_obstacle(packed)
-        routes = _op_routes(decoder, backend, torch.empty(0, device=device, dtype=dtype))
+        if state.why_general:
+            routes = {"Route": "general: the model's own modules, with hooks"} | _spaces(anatomy_of(decoder))
+        else:
+            routes = {"Route": f"fused, as {family_of(decoder).name}"}
+            routes |= _op_routes(decoder, backend, torch.empty(0, device=device, dtype=dtype))
         if packed is None:
             routes |= {"Generation": "Transformers' own loop", "Scoring": "the model's own forward, in padded batches"}
         else:
@@ -66,11 +73,17 @@ def explain(model: Any, *, quiet: bool = False) -> Explanation:
             routes |= {"Generation": f"the accelerated loop; a step runs {step}", "Scoring": "packed, sharing prefixes"}
         found = (*machine_obstacles(backend, device, dtype), unpackable, ungraphed)
     reason = _WHY.get(device.type, "This device has no kernels.") if backend == "auto" else f"You chose {backend!r}."
+    reason = "No kernel of ours runs in its layers." if state.why_general else reason
     name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')} on {device}"
     explanation = Explanation(name, routes, reason, list({each.cause: each for each in found if each}.values()))
     if not quiet:
         print(explanation)
     return explanation
+
+
+def _spaces(anatomy: Anatomy) -> dict[str, str]:
+    found = {"Spaces": ", ".join(space for space in SPACES if space in anatomy.sites)}
+    return found | {f"No {space}": anatomy.unreachable[space] for space in SPACES if space in anatomy.unreachable}
 
 
 def _decode_step(packed: PackedDecoder) -> str:

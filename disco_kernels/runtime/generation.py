@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..models.families import outer_modules
-from ..models.patching import borrowed
-from ..models.steer import generating
+from ..models.decoder import outer_modules
+from ..patch.patching import borrowed
+from ..patch.steer import generating
 from .acceleration import Call, accelerated
 from .drop_in import check_prompts, own_generate
 from .request import Options

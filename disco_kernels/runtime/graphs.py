@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.families import attentions_of
-from ..models.obstacles import Obstacle
-from ..models.packed import PackedDecoder
-from ..models.plain import forward_of, is_original
+from ..models.decoder import attentions_of
+from ..models.families import Family
+from ..models.stock import forward_of, is_original
 from ..ops.choice import route
 from ..ops.library import is_observed
+from ..patch.slow_paths import Obstacle
+from .packed_decoder import PackedDecoder
 
 _MERGE = "Merge adapters into the weights (merge_and_unload), and load the model unquantised."
 
@@ -21,8 +22,19 @@ def uses_graphs(device: torch.device) -> bool:
 
 def graph_obstacle(decoder: PackedDecoder) -> Obstacle | None:
     on_gpu = uses_graphs(decoder.device)
-    found = _unknown_state(decoder) if on_gpu else _called_module(decoder)
+    found = _in_family(decoder.family, on_gpu) or (_unknown_state(decoder) if on_gpu else _called_module(decoder))
     return found and Obstacle("CUDA graphs" if on_gpu else "decoding in one native call", *found)
+
+
+def _in_family(family: Family, on_gpu: bool) -> tuple[str, str] | None:
+    remedy = "This kind of model always runs a step layer by layer."
+    if family.experts:
+        return "the choice of experts needs the host", remedy
+    if family.wide_norms:
+        return "the model norms its queries and keys over all heads at once", remedy
+    if family.residual_scale and not on_gpu:
+        return "the model scales what its layers add to the residual stream", remedy
+    return None
 
 
 def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
@@ -55,6 +67,8 @@ def _called_module(decoder: PackedDecoder) -> tuple[str, str] | None:
             fits = stand_ins.weights((module,), _empty(decoder, module.in_features)) and module.weight.stride(1) == 1
         elif kind is family.norm:
             fits = stand_ins.norm(module, _empty(decoder, len(module.weight)))
+        elif kind is nn.Dropout:  # the family's description requires it to be 0
+            fits = True
         elif kind is family.mlp:
             fits = stand_ins.activation(module)
         else:

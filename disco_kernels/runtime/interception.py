@@ -13,7 +13,7 @@ from typing import Any
 from transformers import GenerationMixin
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
-from ..models.plain import is_written_as
+from ..models.stock import is_written_as
 
 SAMPLE = "_sample"  # the loop of greedy and sampled decoding
 
@@ -38,10 +38,12 @@ def unknown_argument(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return "cache_implementation='paged'" if kwargs.get("cache_implementation") == "paged" else None
 
 
-def replaced_method(model: Any) -> str | None:
+def replaced_method(model: Any, harmless: str | None) -> str | None:
     """A step of generation that no longer runs Transformers' own code. An instance's ``generate`` is not looked at."""
     for name in ("generate", *_BYPASSED):
         function = getattr(type(model), name)
+        if name == harmless and is_written_as(function, f"{type(model).__name__}.{name}"):
+            continue
         if function is not getattr(GenerationMixin, name) or not is_written_as(function, f"GenerationMixin.{name}"):
             return name
     return next((name for name in _BYPASSED if overrides(model, name, vars(model).get(name))), None)

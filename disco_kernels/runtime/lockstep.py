@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..models.families import CACHE_ARGUMENT
+from ..models.decoder import CACHE_ARGUMENT
 from .memory import upload
 from .request import Request
 from .transcript import argmax

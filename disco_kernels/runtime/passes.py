@@ -1,6 +1,7 @@
 """Runs a model over many sequences and hands back what it computed at the tokens that are wanted."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,19 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.block import Block, RowPlan, offsets_of
-from ..models.callers import Entry
-from ..models.decoder_hooks import READINGS
-from ..models.families import find_decoder, home_of
-from ..models.obstacles import machine_obstacles, warn_once
-from ..models.packable import feels_padding, packing_obstacle
-from ..models.packed import PackedDecoder
-from ..models.patching import borrowed, check_reachable, in_eval_mode
-from ..models.reach import warn_of_missed_rows
-from ..models.steer import entered
-from ..models.taps import Readings
+from ..models.decoder import find_decoder, home_of
+from ..models.eval_mode import in_eval_mode
+from ..models.stock import unwrapped
+from ..patch.activations import Readings, recording_with_hooks
+from ..patch.active_steering import Block, RowPlan, offsets_of
+from ..patch.callers import Entry
+from ..patch.decoder_hooks import READINGS
+from ..patch.missed_rows import warn_of_missed_rows
+from ..patch.patching import borrowed, reach
+from ..patch.slow_paths import machine_obstacles, warn_once
+from ..patch.steer import entered
 from ..steering.table import Offsets
 from .memory import tokens_at_once
+from .packed_decoder import PackedDecoder
+from .packing_checks import feels_padding, packing_obstacle
 from .prefix_tree import PrefixTree
 
 
@@ -70,8 +73,8 @@ def _pieces(
     model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
 ) -> Generator[Piece, None, None]:
     if sequences:
-        check_reachable(model, spaces)
-        (decoder, _), reason = find_decoder(model), packing_obstacle(model)
+        reach(model, spaces)
+        decoder, reason = find_decoder(model), packing_obstacle(model)
         warn_once(decoder, [*machine_obstacles(decoder.disco_state.backend, *home_of(decoder)), reason])
         yield from (_padded if reason else _packed)(model, sequences, firsts, rows, spaces)
 
@@ -108,11 +111,12 @@ def _padded(
     model: Any, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
 ) -> Generator[Piece, None, None]:
     """Through the model's own ``forward``: like lengths together, padded on the right, where no real token looks."""
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     state, (device, _) = decoder.disco_state, home_of(decoder)
     counts = np.array([len(sequence) - first for sequence, first in zip(sequences, firsts, strict=True)])
     bases = np.cumsum(counts) - counts
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+    keeps_some = not state.why_general or "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters
     while order:
         count = max(1, tokens_at_once(device) // 4 // len(sequences[order[-1]]))  # a quarter, to leave room for logits
         if feels_padding(decoder):
@@ -125,11 +129,16 @@ def _padded(
         # Counted from the end, since a prompt-tuned model puts tokens of its own in front.
         at_token = np.concatenate([np.arange(firsts[i], len(sequences[i])) for i in indices]) - tokens.shape[1]
         at = torch.from_numpy(at_row), torch.from_numpy(at_token)
-        readings, kept = Readings(decoder, spaces, at), 1 if spaces else int(-at_token.min())
-        block = state.block
+        kept, block = {"logits_to_keep": 1 if spaces else int(-at_token.min())} if keeps_some else {}, state.block
         block = block.for_rows(rows[indices]) if block is not None and block.rows > 1 else block
-        with entered(state, Entry(block)), readings.after_hooks():
-            output = model(tokens, use_cache=False, logits_to_keep=kept, **{READINGS: readings})
+        with entered(state, Entry(block)):
+            if state.why_general:
+                with recording_with_hooks(decoder, spaces, len(indices), at) as activations:
+                    output = model(input_ids=tokens, use_cache=False, **kept)
+            else:
+                with (readings := Readings(decoder, spaces, at)).after_hooks():
+                    output = model(tokens, use_cache=False, **kept, **{READINGS: readings})
+                activations = readings.stacked()
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = torch.empty(0) if spaces else output.logits[at].to(device)
-        yield Piece(wanted, np.arange(len(wanted)), found, _from_logits, readings.stacked())
+        yield Piece(wanted, np.arange(len(wanted)), found, _from_logits, activations)

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from ..models.families import cache_in
+from ..models.decoder import cache_in
 from .processors import RowProcessor, by_row
 
 

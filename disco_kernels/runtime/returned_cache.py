@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..models.families import attentions_of
-from ..models.packed import PackedDecoder
+from ..models.decoder import attentions_of
+from .packed_decoder import PackedDecoder
 
 
 def move_into(cache: Any, paged: list[tuple[Tensor, Tensor]], kv_rows: list[Tensor], decoder: PackedDecoder) -> None:

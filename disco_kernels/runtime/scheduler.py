@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.block import RowPlan
-from ..models.packed import PackedDecoder
+from ..patch.active_steering import RowPlan
 from .admission import Admission
 from .batches import Chunk
 from .decode_step import DecodeStep
 from .lockstep import Lockstep
 from .memory import tokens_at_once, upload
+from .packed_decoder import PackedDecoder
 from .request import Request
 from .returned_cache import move_into
 from .transcript import Transcript

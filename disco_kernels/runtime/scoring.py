@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.block import Block
-from ..models.families import find_decoder, home_of, is_causal
-from ..models.steer import block_of
+from ..models.decoder import context_of, find_decoder, home_of, is_causal
+from ..patch.active_steering import Block
+from ..patch.steer import block_of
 from ..steering.spaces import check_space
 from . import passes
 from .memory import upload
@@ -28,7 +28,7 @@ def answer_log_probabilities(
     by default there is one sequence for each.
     """
     arrays, steering_rows, block = _checked(model, sequences, rows)
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     if model.get_output_embeddings() is None or not is_causal(decoder.config):
         raise ValueError(
             f"log-probabilities need a causal model with a language-model head, not this {type(model).__name__}"
@@ -88,8 +88,8 @@ def _by_sequence(
 def _checked(
     model: Any, sequences: Sequence[Any], rows: Sequence[int] | None
 ) -> tuple[list[Any], np.ndarray, Block | None]:
-    decoder, _ = find_decoder(model)
-    context, vocabulary = decoder.config.max_position_embeddings, decoder.config.vocab_size
+    decoder = find_decoder(model)
+    context, vocabulary = context_of(decoder.config), decoder.config.vocab_size
     arrays = [np.asarray(s.cpu() if isinstance(s, Tensor) else s) for s in sequences]
     for index, array in enumerate(arrays):
         if array.ndim != 1 or not len(array) or array.dtype.kind not in "iu":

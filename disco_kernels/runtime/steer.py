@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from ..models.block import Block, Start
-from ..models.callers import Entry, holding_generator
-from ..models.families import find_decoder, geometry_of, home_of
-from ..models.patching import borrowed, check_reachable
-from ..models.steer import Live, entered, live_handle
+from ..models.anatomy import geometry_of
+from ..models.decoder import find_decoder, home_of
+from ..patch.active_steering import Block, Start
+from ..patch.callers import Entry, holding_generator
+from ..patch.patching import borrowed, reach
+from ..patch.steer import Live, entered, live_handle
 from ..steering import Steering
 from ..steering.table import Offsets, Strength, stored_strengths
 from .drop_in import wrapping_generate
@@ -55,7 +56,8 @@ def steer_privately(
 def _inside(model: nn.Module, entry: Entry) -> Iterator[None]:
     assert entry.block is not None
     with borrowed(model) as state:
-        check_reachable(model, entry.block.table.offsets.spaces)
+        offsets = entry.block.table.offsets
+        reach(model, [space for space in offsets.spaces if space in offsets.strengths], offsets.spaces)
         with entered(state, entry):
             yield
     entry.reach.report()
@@ -67,7 +69,7 @@ def _new_block(
     rows: list[Any] = list(steering) if isinstance(steering, (list, tuple)) else [steering]
     if steering is None or not rows or not all(each is None or isinstance(each, Steering) for each in rows):
         raise TypeError(f"expected a Steering, or a list with a Steering or None for each row, not {steering!r}")
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     geometry = geometry_of(decoder)
     for each in dict.fromkeys(rows):
         if each is not None:

@@ -11,9 +11,10 @@ from torch import Tensor
 from ..data import Pair, Pairs
 from ..data.items import Answered, prompt_key
 from ..data.prompts import Prompter
-from ..models.families import find_decoder
-from ..models.steer import unsteered
-from ..models.taps import projected_means, projects_linearly
+from ..models.decoder import find_decoder
+from ..patch.activations import existing_heads, projected_means, projects_linearly
+from ..patch.patching import reach
+from ..patch.steer import unsteered
 from ..progress import progress_bar
 from ..runtime.scoring import last_token_activations
 from ..steering import Steering
@@ -41,7 +42,7 @@ def estimate(
     The model is read unsteered and in evaluation mode, and is left as it was.
 
     Args:
-        model: A model of a supported family.
+        model: A causal language model from Transformers.
         tokenizer: Its tokenizer. Prompts go through its chat template, if it has one.
         pairs: The examples to average.
         validation: Held-out examples. With them, each head gets the accuracy of the classifier that picks the nearer
@@ -62,13 +63,15 @@ def estimate(
     held_out = None if validation is None else as_pairs(validation, "validation")
     sets = [training] if held_out is None else [training, held_out]
     counts = [len(each.positives) + len(each.negatives) for each in sets]
-    decoder, _ = find_decoder(model)
+    decoder = find_decoder(model)
     prompter = Prompter(tokenizer, template_arguments=template_arguments)
     layout = [tokenizer.chat_template, prompter.arguments]
     team = team_for(model, lambda: ["estimate", spaces, pairs_digest(*sets), layout], distributed)
     total = sum(len(team.share(range(count))) for count in counts)
     bar = progress_bar("Estimating", "example", team.shows(None), total=total)
     with unsteered(model) as state, bar:
+        reach(model, spaces)
+        masks = {space: existing_heads(decoder, space) for space in spaces}
         read = functools.partial(_read, model, prompter, team, bar)
         derived = [space for space in spaces if projects_linearly(decoder, space)]
         sources = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))
@@ -78,7 +81,8 @@ def estimate(
     with torch.inference_mode(False):
         return Steering(
             {space: positive - negative for space, (positive, negative) in means.items()},
-            accuracy=accuracy,
+            {space: mask.clone() for space, mask in masks.items()},
+            accuracy={space: values * masks[space] for space, values in accuracy.items()},
             **origin(model),
             geometry=state.geometry,
             provenance={

@@ -11,15 +11,15 @@ import numpy as np
 from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
-from ..models.patching import borrowed
+from ..patch.patching import borrowed
 from ..progress import progress_bar
 from ..steering import Steering
-from .bench import Bench
 from .examples import as_pairs, template_arguments_of
 from .identity import setup, steering_digest, was_seen
-from .measuring import mean, measure
 from .ranks import team_for
-from .scorers import Disfluency, Preference, Scorer
+from .scorers.bench import Bench
+from .scorers.builtin import Disfluency, Preference, Scorer
+from .scorers.measuring import mean, measure
 
 ANSWERED_PAIRS = 100
 _SHOWN_ANSWERS = 5

@@ -7,6 +7,7 @@ from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..data.prompts import Example, Prompter
 from ..data.templates import checked_arguments
+from ..models.decoder import context_of
 from ..steering import Steering
 
 
@@ -40,7 +41,7 @@ def encode(model: Any, prompter: Prompter, texts: Sequence[tuple[Prompt, str]]) 
     """Each prompt followed by its answer."""
     examples = prompter.examples([prompt for prompt, _ in texts], [answer for _, answer in texts])
     config = model.config.get_text_config()
-    context, vocabulary = config.max_position_embeddings, config.vocab_size
+    context, vocabulary = context_of(config), config.vocab_size
     for text, example in zip(texts, examples, strict=True):
         if len(example.tokens) > context:
             raise ValueError(

@@ -8,12 +8,12 @@ from ..data import Pair, Pairs
 from ..data.items import prompt_key
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
-from ..models.identity import digest, identify, tensors_digest
 from ..models.sharding import local
+from ..runtime.identity import digest, identify, tensors_digest
 from ..steering import Steering
-from .bench import Bench
 from .judges import settings_of
-from .scorers import Scorer
+from .scorers.bench import Bench
+from .scorers.builtin import Scorer
 
 _OPTIONS = re.compile(r"(.*)\n\n\(A\) (.*)\n\(B\) (.*)", re.DOTALL)  # as ``MultipleChoice.as_letters`` writes them
 

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..models.identity import digest, model_digest, outputs, outputs_agree
 from ..models.sharding import works_in_lockstep
+from ..runtime.identity import digest, model_digest, outputs, outputs_agree
 
 T = TypeVar("T", bound=Sequence[Any])
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import disco_kernels as dk
 from disco_kernels.data.rows import MAX_BYTES
-from disco_kernels.tuning.journal import Journal, Value
-from disco_kernels.tuning.procedures import Setting
 from disco_kernels.tuning.ranks import Team
+from disco_kernels.tuning.search.journal import Journal, Value
+from disco_kernels.tuning.search.procedures import Setting
 from tests.support import assert_same, hooked, random_steering, tiny_model, tiny_tokenizer, tokens
 
 TESTS, MODEL = Path(__file__).parents[1], tiny_model()

@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import disco_kernels as dk
-from disco_kernels.models.patching import in_eval_mode
+from disco_kernels.models.eval_mode import in_eval_mode
 from tests.support import assert_same, hooked, random_steering, tiny_model, tiny_tokenizer, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")

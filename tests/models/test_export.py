@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import disco_kernels as dk
-from disco_kernels.models.exports import companions, sources
+from disco_kernels.export import companions, sources
 from tests.support import (
     ALL_FAMILIES,
     DEVICE,

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Gemma3Config,
 
 import disco_kernels as dk
 from disco_kernels.models.families import FAMILIES
-from disco_kernels.models.packable import packing_obstacle
+from disco_kernels.runtime.packing_checks import packing_obstacle
 from tests.support import (
     ALL_FAMILIES,
     BACKENDS,

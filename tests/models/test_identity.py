@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import disco_kernels as dk
-from disco_kernels.models.identity import difference, identify, model_digest
+from disco_kernels.runtime.identity import difference, identify, model_digest
 from tests.support import ALL_FAMILIES, hooked, random_steering, tiny_model, with_lora
 
 pytestmark = pytest.mark.usefixtures("no_grad")

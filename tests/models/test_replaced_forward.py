@@ -12,9 +12,9 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
 import disco_kernels as dk
-from disco_kernels.models.packed import PackedDecoder
-from disco_kernels.models.patching import borrowed
+from disco_kernels.patch.patching import borrowed
 from disco_kernels.runtime import graphs
+from disco_kernels.runtime.packed_decoder import PackedDecoder
 from tests.support import ALL_FAMILIES, assert_same, hooked, padded, random_steering, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")

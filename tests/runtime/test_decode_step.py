@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import disco_kernels as dk
 from disco_kernels.kernels.cpu import native
 from disco_kernels.kernels.reference import dense_attention
-from disco_kernels.models.packed import PackedDecoder
 from disco_kernels.runtime import admission, scheduler
+from disco_kernels.runtime.packed_decoder import PackedDecoder
 from tests.support import (
     ALL_FAMILIES,
     DEVICE,

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 
 import disco_kernels as dk
-from disco_kernels.models.families import CACHE_ARGUMENT
-from disco_kernels.models.packed import PackedDecoder
+from disco_kernels.models.decoder import CACHE_ARGUMENT
 from disco_kernels.runtime import admission, scheduler, transcript
+from disco_kernels.runtime.packed_decoder import PackedDecoder
 from tests.runtime.test_generate import EOS, PAGE_BYTES, Recorder
 from tests.support import (
     ALL_FAMILIES,

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 import disco_kernels as dk
-from disco_kernels.models.packed import PackedDecoder
 from disco_kernels.runtime import admission, decode_step, graphs, scheduler, stopping
+from disco_kernels.runtime.packed_decoder import PackedDecoder
 from tests.support import BACKENDS, DEVICE, FAMILIES, TRITON, hooked, padded, random_steering, tiny_model, tokens
 
 every_family = pytest.mark.parametrize("family", FAMILIES)

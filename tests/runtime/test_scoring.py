@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import disco_kernels as dk
-from disco_kernels.models.packed import PackedDecoder
 from disco_kernels.runtime import passes, prefix_tree, scoring
+from disco_kernels.runtime.packed_decoder import PackedDecoder
 from tests.support import BACKENDS, DEVICE, FAMILIES, assert_same, hooked, random_steering, tiny_model, tokens
 
 pytestmark = pytest.mark.usefixtures("no_grad")

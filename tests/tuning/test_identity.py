@@ -127,7 +127,9 @@ def scored(steering, test):
 def test_seen_pairs_are_left_out_however_they_are_spelt(made_from):
     steering = dk.estimate(tiny_model(), tiny_tokenizer(), SPELLINGS[made_from](TRAINING))
     test = [pair for spelt in SPELLINGS.values() for pair in spelt(TRAINING + TEST[:1])]
-    assert scored(steering.only("v") + random_steering(tiny_model()), [*test, dk.Pair("Q0", "Yes", "No")]) == len(SPELLINGS)
+    assert scored(steering.only("v") + random_steering(tiny_model()), [*test, dk.Pair("Q0", "Yes", "No")]) == len(
+        SPELLINGS
+    )
 
 
 @pytest.mark.parametrize("first", ["system", "user"])

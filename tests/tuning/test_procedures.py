@@ -2,7 +2,7 @@
 
 import pytest
 
-from disco_kernels.tuning.procedures import FULL, Found, Search, Setting
+from disco_kernels.tuning.search.procedures import FULL, Found, Search, Setting
 
 
 def drive(procedure, score, degradation=lambda heads, strength: 0.0):

@@ -7,7 +7,7 @@ import torch
 import disco_kernels as dk
 from disco_kernels.report import render_report
 from disco_kernels.tuning.evaluation import interval
-from disco_kernels.tuning.methods import METHODS
+from disco_kernels.tuning.search.methods import METHODS
 from tests.support import hooked, tiny_model, tiny_tokenizer
 
 PAIRS = dk.Pairs(dk.Pair(f"Q{i}", "ab"[i % 2] + "yy", "n" + "xz"[i % 2] + "x") for i in range(24))

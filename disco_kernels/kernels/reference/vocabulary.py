@@ -27,6 +27,8 @@ def logits(x: Tensor, head: Head, tokens: slice = slice(None), product: Product 
 
 def finish(products: Tensor, head: Head, tokens: slice | Tensor = slice(None)) -> Tensor:
     """Turns products with those tokens' vectors into logits, in place where gradients allow."""
+    if head.bias is not None:
+        products = products.add_(head.bias[tokens])
     if head.scale is not None:
         products = products.mul_(head.scale[tokens])
     if not head.softcap:
@@ -94,10 +96,10 @@ def _top(z: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def cross_entropy_and_gradient(
-    x: Tensor, weight: Tensor, softcap: float, target: Tensor, product: Product = F.linear
+    x: Tensor, weight: Tensor, softcap: float, target: Tensor, product: Product = F.linear, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy against the same row of ``target``, and its gradient with respect to ``x``."""
-    z = logits(x, Head(weight, softcap), product=product)
+    z = logits(x, Head(weight, softcap, bias=bias), product=product)
     slope = None if not softcap else (z / softcap).square_().neg_().add_(1)
     z = torch.log_softmax(z, -1, out=z)
     loss = -torch.cat([(a * b).sum(1) for a, b in zip(z.split(16), target.split(16), strict=True)])

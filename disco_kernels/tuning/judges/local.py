@@ -4,18 +4,18 @@ import contextlib
 import functools
 import json
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...data.layouts import control_tokens
 from ...data.prompts import Prompter
-from ...models.identity import digest, model_digest
-from ...models.patching import in_eval_mode
-from ...models.steer import unsteered
+from ...models.decoder import context_of
+from ...models.eval_mode import in_eval_mode
+from ...patch.steer import unsteered
 from ...progress import progress_bar
 from ...runtime.generation import generate
-from ..bench import continuations
+from ...runtime.identity import digest, model_digest
+from ..scorers.bench import continuations
 from .judge import CUT_OFF, MAX_TOKENS, Reply, check_at_least, check_prompts, texts_of
 
 # Each overrides what a checkpoint's generation config may say.
@@ -77,7 +77,7 @@ class LocalJudge:
         if not prompts:
             return []
         rows = {prompt: self._encode(prompt) for prompt in dict.fromkeys(prompts)}
-        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        context = context_of(self._model.config.get_text_config())
         room = {prompt: min(self._max_tokens, context - len(row)) for prompt, row in rows.items()}
         too_long = Reply(problem=f"the prompt and its reply do not fit the {context:,} tokens of context")
         replies = {prompt: too_long if room[prompt] < self._max_tokens else Reply(problem=CUT_OFF) for prompt in rows}

@@ -1,0 +1,127 @@
+"""Finds the decoder, a model's stack of layers, inside whatever the user holds."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaAttention
+
+from .families import described_family
+
+# Transformers renamed this argument within the supported range.
+CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaAttention.forward).parameters else "past_key_values"
+_STACKS = ("layers", "h", "blocks", "layer", "encoder.layer", "encoder.layers")
+
+
+class Decoder(nn.Module):
+    """The attributes that we use of a Transformers model with no head. It is a type only, and is never built."""
+
+    config: Any
+    gradient_checkpointing: bool
+    disco_state: Any  # while it is patched
+    # Only the fused families are sure to have these.
+    layers: Any
+    embed_tokens: nn.Module
+    rotary_emb: Any
+    norm: nn.Module
+
+
+def outer_modules(model: nn.Module) -> list[nn.Module]:
+    """A model's modules, without the hundreds inside its lists of layers."""
+    found = [model]
+    for module in found:
+        if not isinstance(module, nn.ModuleList) and described_family(type(module)) is None:
+            found += [child for child in module.children() if child not in found]
+    return found
+
+
+def find_decoder(model: nn.Module) -> Decoder:
+    """The decoder of a language model, under any head, adapter or ``torch.compile`` wrapper."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a Transformers model, not {type(model).__name__}")
+    found = [module for module in outer_modules(model) if _is_decoder(module)]
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no list of decoder layers under a usual name; dk.describe can name one"
+        )
+    if len(found) > 1:
+        raise ValueError(f"{type(model).__name__} holds {len(found)} language models; pass the one to steer")
+    return cast(Decoder, found[0])
+
+
+def _is_decoder(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and _reads_tokens(type(module)) and layers_of(module) is not None
+
+
+@functools.cache
+def _reads_tokens(cls: Any) -> bool:
+    """A vision or audio tower does not."""
+    return described_family(cls) is not None or "input_ids" in inspect.signature(cls.forward).parameters
+
+
+def layers_of(decoder: nn.Module) -> Any:
+    """A decoder's list of layers, and None for any other module."""
+    for path in user_names(decoder).get("layers", _STACKS):
+        if isinstance(found := submodule(decoder, path), nn.ModuleList) and len(found):
+            return found
+    return None
+
+
+def user_names(decoder: nn.Module) -> Mapping[str, tuple[str, ...]]:
+    """What ``describe`` was told."""
+    return cast(Mapping[str, tuple[str, ...]], vars(decoder).get("disco_names", {}))
+
+
+def submodule(module: Any, path: str) -> Any:
+    """The module at a dotted path, or None. The empty path is the module itself."""
+    for name in filter(None, path.split(".")):
+        module = None if module is None else module._modules.get(name)
+    return module
+
+
+def find_causal_lm(model: nn.Module) -> Any:
+    """The innermost module that holds both the decoder and the unembedding."""
+    decoder = find_decoder(model)
+    holders = [each for each in outer_modules(model) if isinstance(each, PreTrainedModel)]
+    for each in reversed(holders):
+        if decoder in outer_modules(each) and each.get_output_embeddings() is not None:
+            return each
+    raise ValueError(f"this {type(model).__name__} has no unembedding; load it with AutoModelForCausalLM")
+
+
+def attentions_of(decoder: Decoder) -> list[Any]:
+    """Of a fused family."""
+    return [layer._modules["self_attn"] for layer in decoder.layers]
+
+
+def home_of(decoder: Decoder) -> tuple[torch.device, torch.dtype]:
+    """Where the first layer runs, and in which dtype. Norms and embeddings say so, since they are never quantised."""
+    module = submodule(decoder, "layers.0.post_attention_layernorm")
+    if (weight := getattr(module, "weight", None)) is None:
+        module = next(each for each in decoder.modules() if isinstance(each, nn.Embedding | nn.Linear))
+        weight = module.weight
+    device = weight.device
+    if device.type == "meta":  # offloaded by accelerate, or not loaded yet
+        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "cpu"))
+    return device, weight.dtype
+
+
+def context_of(config: Any) -> int:
+    """The most tokens in a sequence. Recurrent models and those with ALiBi state no limit."""
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else sys.maxsize
+
+
+def is_causal(config: Any) -> bool:
+    both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    return getattr(config, "is_causal", None) is not False and not both_ways
+
+
+def cache_in(arguments: Mapping[str, Any]) -> Any:
+    cache = arguments.get(CACHE_ARGUMENT)
+    return arguments.get("past_key_values") if cache is None else cache

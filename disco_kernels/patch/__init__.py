@@ -1,0 +1,7 @@
+"""Changes a model so that it can be steered, and keeps track of whose steering applies."""
+
+from .patching import patch, unpatch
+from .slow_paths import SlowPathWarning
+from .steer import Live
+
+__all__ = ["Live", "SlowPathWarning", "patch", "unpatch"]

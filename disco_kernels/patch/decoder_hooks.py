@@ -1,0 +1,223 @@
+"""The hooks on a patched decoder, which read a call's arguments and hand its layers a ``ForwardPass``."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.masking_utils import create_masks_for_generate
+
+from ..models.decoder import CACHE_ARGUMENT, attentions_of, cache_in, home_of, is_causal
+from ..models.stock import innermost_forward, is_original
+from .callers import Entry
+from .capture import is_recording
+from .foreign_attention import set_hooked
+from .forward_pass import KEYWORD, ForwardPass
+from .key_layout import keys_by_layer, packed_keys, text_starts
+from .lock import LOCK
+from .slow_paths import machine_obstacles, warn_once
+from .state import Hold, PatchState
+
+READINGS = "disco_readings"  # a keyword of the model's forward, for reading its spaces
+_POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
+
+
+@dataclass(eq=False)
+class CallersPass(ForwardPass):
+    """A pass keeps the steering that it began with, and the patch, whatever other threads do meanwhile."""
+
+    entry: Entry | None = None
+    hold: Hold | None = None
+
+
+def replaces_attention(config: Any) -> bool:
+    """Whether the configured attention is one whose result ours reproduces, not a paged or user-registered one."""
+    name = config._attn_implementation
+    return name in (None, "eager", "sdpa", "flex_attention") or name.startswith("flash_attention_")
+
+
+def is_placeholder(mask: Any) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.numel() == 0)
+
+
+def before_decoder(
+    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+) -> tuple[tuple[()], dict[str, Any]] | None:
+    """A forward pre-hook that hands a ``ForwardPass`` to the layers, and keeps Transformers from building a mask."""
+    state, hold = held_state(decoder)
+    if state is None or kwargs is None:  # another thread was adding or removing this hook
+        return None
+    kwargs = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+    if inputs is None or inputs.ndim < 2:
+        return None  # Transformers has the error for this
+    config, device = decoder.config, inputs.device
+    attentions = attentions_of(decoder)
+    if [getattr(attention, "disco_position", None) for attention in attentions] != list(range(state.geometry.layers)):
+        raise RuntimeError("the model's layers have changed since it was patched; call patch again")
+    ours, (batch, tokens) = follow_replacements(decoder), inputs.shape[:2]
+    if not torch.compiler.is_compiling():
+        warn_once(decoder, machine_obstacles(state.backend, *home_of(decoder)))
+    mask, positions, cache = kwargs.get("attention_mask"), kwargs.get("position_ids"), cache_in(kwargs)
+    real = _real_tokens(mask, batch, device)
+    ordinary_cache = cache is None or isinstance(cache, Cache)  # continuous batching has its own kind
+    cache = cache if ordinary_cache else None
+    starts = None
+    if mask is None and positions is not None and cache is None and _honours_packing(decoder, kwargs):
+        starts = text_starts(positions.to(device))
+
+    entry = state.callers.current()
+    current = CallersPass({}, None, mesh=state.mesh, backend=state.backend, entry=entry, hold=hold)
+    current.tables, current.slots = select_for_pass(entry, inputs, kwargs, cache, starts, ordinary_cache)
+
+    causal = is_causal(config) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    if causal and ordinary_cache and replaces_attention(config) and (mask is None or real is not None):
+        if starts is None:
+            current.keys = keys_by_layer(cache, [a.layer_idx for a in attentions], tokens, real, device, state.backend)
+        else:
+            current.keys = packed_keys(starts, len(attentions), state.backend)
+        # Another library's code, or a hook that takes keyword arguments, may read the mask and gets Transformers' own.
+        if ours and not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
+            kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
+    current.readings = kwargs.pop(READINGS, None)
+    kwargs[KEYWORD] = current
+    return (), kwargs
+
+
+def _real_tokens(mask: Any, batch: int, device: torch.device) -> Tensor | None:
+    """True where a token is not padding, if the mask is of the kind that says so."""
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return None
+    if mask.shape[0] != batch:
+        raise ValueError(f"the attention mask has {mask.shape[0]} rows, but the batch has {batch}")
+    return mask.to(device, torch.bool)
+
+
+def select_for_pass(
+    entry: Entry | None,
+    inputs: Tensor,
+    arguments: Mapping[str, Any],
+    cache: Any,
+    text_starts: Tensor | None = None,
+    counts_from_cache: bool = True,
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """The offset tables and each token's slot for a call of the decoder, once its cache has been found to fit."""
+    (batch, tokens), device = inputs.shape[:2], inputs.device
+    if entry is None or (block := entry.block) is None:
+        if not is_recording(device) and hasattr(cache, "disco_stamp"):
+            cache.disco_stamp.settle()  # before unsteered tokens join those that it vouches for
+        return {}, None
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if cache is not None:
+        block.check_cache(cache, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None, batch)
+    if block.start is None:
+        return block.select(batch, None, device, entry.repeats)
+    past = 0 if cache is None else cache.get_seq_length()
+    numbers: Any = token_numbers(tokens, past, mask, positions, device) if counts_from_cache else positions
+    tables, slots = block.select(
+        batch, numbers if text_starts is None else numbers - text_starts, device, entry.repeats
+    )
+    if is_recording(device):
+        entry.reach.complete = False
+    elif slots is not None:
+        entry.reach.add(slots, entry.repeats or isinstance(past, Tensor) or past > 0)
+    return tables, slots
+
+
+def held_state(module: Any) -> tuple[PatchState | None, Hold | None]:
+    """Waits for any patching or unpatching that is under way."""
+    if torch.compiler.is_compiling():
+        return getattr(module, "disco_state", None), None
+    with LOCK:
+        state = module.__dict__.get("disco_state")
+        return state, None if state is None else Hold(state)
+
+
+def entry_of_layer(state: PatchState) -> Entry | None:
+    """For a layer that was handed no pass. If its decoder was called before it was patched, it stays unsteered."""
+    if torch.compiler.is_compiling() or state.callers.own() is not None:
+        return state.callers.current()
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+        if hasattr(module, "layers") and getattr(module, "disco_state", None) is state:
+            return getattr(frame.f_locals["kwargs"].get(KEYWORD), "entry", None)
+        frame = frame.f_back
+    return state.callers.current()
+
+
+def follow_replacements(decoder: Any) -> bool:
+    """Steers with hooks the attention modules whose code has been replaced. Returns whether all layers run ours."""
+    family = decoder.layers[0].self_attn.family
+    ours = is_original(family.layer, family.layer.forward) and is_original(type(decoder), innermost_forward(decoder))
+    for layer in decoder.layers:
+        attention = layer._modules["self_attn"]
+        if (foreign := attention.is_foreign()) != ("disco_hooks" in attention.__dict__):
+            set_hooked(attention, foreign)
+        ours = ours and not foreign and is_original(type(layer), innermost_forward(layer))
+    return ours
+
+
+def after_decoder(decoder: Any, args: tuple[Any, ...], kwargs: Any, output: Any = None) -> None:
+    """A forward hook that records on the cache which steering filled it."""
+    if output is None or (current := kwargs.get(KEYWORD)) is None:  # the pass began before the model was patched
+        return
+    values = list(output if isinstance(output, tuple) else output.values())
+    if current.entry is not None and (block := current.entry.block) is not None:
+        for value in values:
+            if isinstance(value, Cache):
+                block.stamp(value)
+    if _checkpoints(decoder) and not torch.compiler.is_compiling() and values[0].requires_grad:
+        values[0].register_hook(functools.partial(_check_still_patched, weakref.ref(decoder)))
+    if not torch.compiler.is_compiling():
+        current.hold = None  # checkpointing keeps the pass itself
+
+
+def _check_still_patched(decoder: Any, gradient: Tensor) -> None:
+    if decoder() is not None and not hasattr(decoder(), "disco_state"):
+        raise RuntimeError(
+            "gradient checkpointing runs the layers again, but the model is no longer patched: "
+            "call backward inside the steer block, or call patch(model) before it"
+        )
+
+
+def token_numbers(tokens: int, past: Any, mask: Any, positions: Tensor | None, device: torch.device) -> Any:
+    """Each new token's number in its row, from 0 and without padding."""
+    index = torch.arange(tokens, device=device) + past
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    if mask is None:
+        return index
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return mask.to(device, torch.bool).cumsum(1)[:, index.clamp(max=mask.shape[1] - 1)] - 1
+    if isinstance(mask, Tensor) and not isinstance(past, Tensor) and past == 0:
+        own = mask[:, 0].diagonal(dim1=1, dim2=2).to(device)  # padding does not even see itself
+        return (own if own.dtype == torch.bool else own > -1e4).cumsum(1) - 1
+    if positions is None:
+        raise ValueError("start= cannot count a cache's tokens from this kind of attention mask; pass position_ids")
+    return positions.to(device)
+
+
+def _checkpoints(decoder: Any) -> bool:
+    return bool(decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled())
+
+
+def _honours_packing(decoder: Any, kwargs: dict[str, Any]) -> bool:
+    """Transformers reads restarting positions as packed sequences when it keeps no cache, or under FlashAttention."""
+    use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    return not use_cache or _checkpoints(decoder) or "flash" in (decoder.config._attn_implementation or "")
+
+
+def mask_for_generate(*, config: Any, attention_mask: Tensor | None, **arguments: Any) -> Any:
+    """Stands in for the 4-D masks that ``generate`` builds for a static cache. Its shape is as fixed as theirs."""
+    if not replaces_attention(config):
+        return create_masks_for_generate(config=config, attention_mask=attention_mask, **arguments)
+    if attention_mask is None:
+        return None
+    length = max(attention_mask.shape[1], *(layer.max_cache_len for layer in cache_in(arguments).layers))
+    return F.pad(attention_mask.bool(), (0, length - attention_mask.shape[1]), value=True)

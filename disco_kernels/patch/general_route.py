@@ -1,0 +1,217 @@
+"""The general route: any decoder runs its own code, and hooks on its modules add the offsets."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache
+
+from ..models.anatomy import anatomy_of
+from ..models.decoder import CACHE_ARGUMENT, Decoder, layers_of, submodule
+from ..models.hooks import ThreadHook, activations_in, register
+from ..models.sites import Site
+from ..models.tracing import is_tracing
+from ..steering.spaces import QKV_SPACES
+from ..steering.table import Offsets
+from .callers import Entry
+from .capture import is_recording
+from .decoder_hooks import held_state, select_for_pass
+from .lock import LOCK
+from .state import PatchState
+
+_STATES = (CACHE_ARGUMENT, "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
+
+# What each hook adds: [slots + 1, width], where the last row is zeros, for the slot -1.
+Rows = dict["SteeringHook", Tensor]
+_ROWS: WeakKeyDictionary[Offsets, Rows] = WeakKeyDictionary()
+
+
+@dataclass
+class _Pass:
+    rows: Rows = field(default_factory=dict)
+    slots: Tensor | None = None
+    reached: set["SteeringHook"] = field(default_factory=set)
+    latest: tuple[Any, Any] = (None, None)  # what the latest hook made, and from what
+
+
+class _Passes(threading.local):
+    """A model may not hand unknown arguments on to its layers, so the pass under way is kept with the thread."""
+
+    def __init__(self) -> None:
+        self.open: dict[PatchState, _Pass] = {}
+
+
+_PASSES = _Passes()
+
+
+class SteeringHook:
+    """Adds the offsets of all spaces that lie in one module's input, or in its output, with a single sum."""
+
+    def __init__(self, state: PatchState, layer: int) -> None:
+        self._state, self.layer = state, layer
+        self.sites: dict[str, Site] = {}
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None, *output: Any) -> Any:
+        if (current := _PASSES.open.get(self._state)) is None:
+            if not is_tracing() and self._state.callers.own() is not None and self._state.block is not None:
+                raise RuntimeError("on the general route a layer is steered only inside its decoder; call the model")
+            return None
+        if (rows := current.rows.get(self)) is None:
+            return None
+        x = activations_in(args, kwargs, *output)
+        if rows.dtype != x.dtype or rows.device != x.device:
+            rows = current.rows[self] = rows.to(x)
+        if current.slots is None:
+            y = x + rows[0]
+        else:  # some layers flatten the batch
+            y = (x.reshape(len(current.slots), -1, x.shape[-1]) + rows[current.slots.to(x.device)]).view_as(x)
+        current.reached.add(self)
+        current.latest = y, x
+        if output:
+            return y if isinstance(output[0], Tensor) else type(output[0])((y, *output[0][1:]))
+        return ((y, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": y})
+
+    def rows(self, tables: Mapping[str, Tensor]) -> Tensor | None:
+        total = None
+        for space, site in self.sites.copy().items():
+            if space in tables:
+                rows = tables[space][self.layer, :, : site.heads, : site.head_dim].flatten(1) / site.gain
+                if site.columns is not None:
+                    rows = rows.new_zeros(len(rows), site.width).index_copy(1, site.columns.to(rows.device), rows)
+                total = rows if total is None else total + rows
+        return None if total is None else F.pad(total, (0, 0, 0, 1))
+
+
+class _Forward:
+    """Stands in as the decoder's ``forward``. Unlike a hook it sees a call end in any way, and ``torch.compile``
+    notices that it has been put in place."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self.replaced = decoder, vars(decoder).get("forward")
+        self._names = tuple(inspect.signature(self.__wrapped__).parameters)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.replaced or type(self._decoder).forward.__get__(self._decoder)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state, _hold = held_state(self._decoder)
+        if state is None or state in _PASSES.open or is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        arguments, entry = dict(zip(self._names, args, strict=False)) | kwargs, state.callers.current()
+        _PASSES.open[state] = current = self._begin(state, entry, arguments)
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            del _PASSES.open[state]
+        if len(current.reached) < len(current.rows) and not self._decoder.training:  # training may drop layers
+            hook = next(each for each in current.rows if each not in current.reached)
+            raise RuntimeError(f"{min(hook.sites)!r} was not reached: layer {hook.layer} did not call its module")
+        if entry is not None and entry.block is not None:
+            for value in output.values() if isinstance(output, Mapping) else output:
+                if _counts_tokens(value):
+                    entry.block.stamp(value)
+        return output
+
+    def _begin(self, state: PatchState, entry: Entry | None, arguments: dict[str, Any]) -> _Pass:
+        inputs = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+        if inputs is None or inputs.ndim < 2:
+            return _Pass()  # Transformers has the error for this
+        cache = next((arguments[name] for name in _STATES if arguments.get(name) is not None), None)
+        block, uncounted = entry and entry.block, cache is not None and not _counts_tokens(cache)
+        if block is not None and block.start is not None and uncounted:
+            raise ValueError(f"start= cannot be used with a {type(cache).__name__}, which does not count its tokens")
+        checkpoints = any(getattr(each, "gradient_checkpointing", False) for each in layers_of(self._decoder))
+        if block is not None and checkpoints and self._decoder.training and torch.is_grad_enabled():
+            raise ValueError("the general route cannot steer under gradient checkpointing; turn that off")
+        offsets = None if block is None else block.table.offsets
+        tables, slots = select_for_pass(entry, inputs, arguments, None if uncounted else cache)
+        if offsets is None:
+            return _Pass()
+        if offsets.learned or is_recording(inputs.device):  # both must read the table itself in every pass
+            return _Pass(_all_rows(state, tables), slots)
+        if offsets not in _ROWS:
+            _ROWS[offsets] = {hook: rows for hook, rows in _all_rows(state, tables).items() if rows.any()}
+        return _Pass(_ROWS[offsets], slots)
+
+
+def _all_rows(state: PatchState, tables: Mapping[str, Tensor]) -> Rows:
+    return {hook: rows for hook in state.steering_hooks.copy().values() if (rows := hook.rows(tables)) is not None}
+
+
+def _counts_tokens(cache: Any) -> bool:
+    """A recurrent model's state may not."""
+    try:
+        return isinstance(cache, Cache) and hasattr(cache, "layers") and cache.get_seq_length() is not None
+    except ValueError:
+        return False
+
+
+def install(model: nn.Module, decoder: Decoder, state: PatchState) -> None:
+    if not isinstance(vars(decoder).get("forward"), _Forward):
+        vars(decoder)["forward"] = _Forward(decoder)
+
+
+def remove(model: nn.Module, decoder: Decoder) -> None:
+    """If another library has wrapped our ``forward`` since, that stays, and ours only passes calls on."""
+    if isinstance(forward := vars(decoder).get("forward"), _Forward):
+        if forward.replaced is None:
+            del vars(decoder)["forward"]
+        else:
+            vars(decoder)["forward"] = forward.replaced
+
+
+def reach(decoder: Decoder, spaces: Iterable[str], others: Iterable[str]) -> None:
+    """Hooks cost time, so a space gets its own only when it is first needed."""
+    anatomy, state, spaces = anatomy_of(decoder), decoder.disco_state, list(spaces)
+    anatomy.require(spaces)
+    with LOCK:
+        for space in dict.fromkeys((*spaces, *others)):
+            for index, site, module in _modules_of(decoder, anatomy.sites.get(space, ())):
+                if (hook := state.steering_hooks.get(key := (module, site.is_input))) is None:
+                    hook = state.steering_hooks[key] = SteeringHook(state, index)
+                    state.hooks.append(register(module, site.is_input, hook))
+                hook.sites[space] = site
+
+
+def _modules_of(decoder: Decoder, sites: Iterable[Site | None]) -> Iterator[tuple[int, Site, nn.Module]]:
+    for index, (site, layer) in enumerate(zip(sites, layers_of(decoder), strict=False)):
+        if site is not None:
+            if (module := submodule(layer, site.path)) is None:
+                raise ValueError(f"layer {index} no longer has the module {site.path}; load the model again")
+            yield index, site, module
+
+
+@contextlib.contextmanager
+def reading(decoder: Decoder, space: str, batch: int, see: Callable[[int, Tensor], None]) -> Iterator[None]:
+    """Calls ``see`` with each layer's number and its ``[batch, tokens, heads, head_dim]`` activations in a space.
+
+    The hooks come after the user's own. They work on a model that is not patched, too.
+    """
+    anatomy = anatomy_of(decoder)
+    anatomy.require([space])
+
+    def read(index: int, site: Site, *arguments: Any) -> None:
+        x = activations_in(*arguments)
+        current = _PASSES.open.get(vars(decoder).get("disco_state"))  # type: ignore[arg-type]
+        # q, k and v are read before their offsets, and "post_attn" before any that the MLP's input gets.
+        if space in (*QKV_SPACES, "post_attn") and current is not None and current.latest[0] is x:
+            x = current.latest[1]
+        x = x if site.columns is None else x[..., site.columns.to(x.device)]
+        see(index, x.reshape(batch, -1, site.heads, site.head_dim))
+
+    with contextlib.ExitStack() as hooks:
+        for index, site, module in _modules_of(
+            decoder, anatomy.sites["post_attn_read" if space == "post_attn" else space]
+        ):
+            hooks.enter_context(register(module, site.is_input, ThreadHook(functools.partial(read, index, site))))
+        yield

@@ -1,0 +1,70 @@
+"""Puts a ``steer`` block in place for one caller of a patched model, and changes it while it is open."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..models.decoder import find_decoder
+from ..steering.table import Strength
+from .active_steering import Block
+from .callers import Entry
+from .patching import borrowed, reach
+from .state import PatchState
+
+
+class Live:
+    """The handle of an open ``steer`` block."""
+
+    def __init__(self, model: nn.Module, block: Block) -> None:
+        self._model: Any = model
+        self._block: Block | None = block
+
+    def set(self, **strengths: Strength) -> None:
+        """Changes strengths for the tokens that follow. A space that is not named keeps its strength."""
+        if self._block is None:
+            raise RuntimeError("this steer block has ended, so setting a strength would have no effect")
+        reach(self._model, strengths)
+        self._block.set(strengths)
+
+
+@contextlib.contextmanager
+def live_handle(model: nn.Module, block: Block) -> Iterator[Live]:
+    """One that lets go of the model at the end, although the caller's ``as live`` still names it."""
+    live = Live(model, block)
+    try:
+        yield live
+    finally:
+        live._block = live._model = None
+
+
+@contextlib.contextmanager
+def entered(state: PatchState, entry: Entry) -> Iterator[Entry]:
+    """Puts the entry's block, or no steering, in place of the one around it."""
+    with contextlib.nullcontext() if entry.block is None else entry.block.origin.opened(), state.callers.enter(entry):
+        yield entry
+
+
+@contextlib.contextmanager
+def unsteered(model: nn.Module) -> Iterator[PatchState]:
+    """The patched model with no steering for this caller, even inside a block."""
+    with borrowed(model) as state, entered(state, Entry(None)):
+        yield state
+
+
+@contextlib.contextmanager
+def generating(state: PatchState, block: Block | None) -> Iterator[None]:
+    """Keeps a call under one block, whichever begin or end in other threads, and lets its batch repeat each row."""
+    with entered(state, Entry(block, repeats=True)) as entry:
+        yield
+    entry.reach.report()
+
+
+def state_of(model: nn.Module) -> PatchState | None:
+    return getattr(find_decoder(model), "disco_state", None)
+
+
+def block_of(model: nn.Module) -> Block | None:
+    """The block that steers this caller now."""
+    return None if (state := state_of(model)) is None else state.block

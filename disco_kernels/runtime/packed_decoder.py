@@ -1,0 +1,217 @@
+"""Runs the user's own layers over packed tokens and a paged cache, for generation and scoring."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.attention import Attention, Layout, Scoring
+from ..kernels.qkv import Outputs
+from ..kernels.reference import attention as reference
+from ..kernels.vocabulary import Head
+from ..models.decoder import attentions_of, find_decoder, home_of
+from ..models.families import family_of
+from ..models.stock import unwrapped
+from ..models.unembedding import described_tail, finish_logits, stock_head
+from ..ops import attention_routes, vocabulary
+from ..ops.layer import kernels
+from ..patch.activations import Readings
+from ..patch.forward_pass import ForwardPass
+from ..patch.layer_ops import StandIns
+from ..patch.state import PatchState
+from ..steering.spaces import ADDED_SPACES, QKV_SPACES
+
+KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, page size, kv_heads, head_dim]
+ADDRESSES = 5 + len(ADDED_SPACES)
+
+
+class Window(NamedTuple):
+    """A batch's ``kv_rows`` and block table for the layers with a sliding window, which reuse a few pages in a ring."""
+
+    kv_rows: Tensor
+    block_table: Tensor
+
+
+class PackedBatch(NamedTuple):
+    """Tensors have one entry for each token."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor | None
+    kv_rows: Tensor  # where its key and value go, counted through the pages
+    layout: Layout  # with no query_starts, every token is a sequence of its own
+    keep: Tensor | None = None  # the tokens whose outputs are wanted, if not all
+    addresses: Tensor | None = None  # int64 [layers, ADDRESSES]: see `addresses_of`
+    added: tuple[str, ...] = ()  # with addresses, the other spaces to look for there
+    window: Window | None = None  # if not, those layers keep every token as the others do
+
+
+def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[list[int]]:
+    """Where each layer's q, k and v offsets, keys, values and other offsets are, with 0 for none.
+
+    Kernels that read these from a tensor let one CUDA graph serve any steering and any cache.
+    """
+
+    def offsets(spaces: Sequence[str], layer: int) -> list[int]:
+        return [tables[space][layer].data_ptr() if space in tables else 0 for space in spaces]
+
+    return [
+        [*offsets(QKV_SPACES, i), k.data_ptr(), v.data_ptr(), *offsets(ADDED_SPACES, i)]
+        for i, (k, v) in enumerate(cache)
+    ]
+
+
+class Inputs(NamedTuple):
+    """What the model's own modules make of a batch's tokens and positions."""
+
+    stream: Tensor  # [1, tokens, hidden]
+    angles: dict[str | None, tuple[Tensor, Tensor]]  # cosines and sines, for each type of layer
+
+
+class _PackedPass(ForwardPass):
+    """Owns its tensors, so it may change them in place."""
+
+    def __init__(
+        self, batch: PackedBatch, tables: Mapping[str, Tensor], readings: Readings | None, backend: str
+    ) -> None:
+        super().__init__(tables, None if batch.slots is None else batch.slots[None], readings=readings, backend=backend)
+        self._batch, self._keep = batch, batch.keep
+
+    def steer(self, space: str, layer: int, x: Tensor) -> Tensor:
+        if space not in self._batch.added or self._batch.addresses is None:
+            return super().steer(space, layer, x)
+        x = x.contiguous()
+        kernels("triton", "layer").add_offset(
+            x, self._batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], self.slots
+        )
+        return x
+
+    def read(self, space: str, x: Tensor) -> Tensor:
+        if self.readings is not None and space in self.readings.sources:
+            self.readings.add(space, x[0] if self._keep is None else x[0, self._keep])
+        return x
+
+    def add_norm(
+        self, stand_ins: StandIns, stream: Tensor, update: Tensor, before: Any, after: Any
+    ) -> tuple[Tensor, Tensor]:
+        return stream, stand_ins.add_norm(stream, update, before, after)
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """From here on the pass has only the tokens whose outputs are wanted."""
+        if self._keep is not None:
+            self.slots, self._keep = None if self.slots is None else self.slots[:, self._keep], None
+        return x if self._batch.keep is None else x[:, self._batch.keep]
+
+
+class PackedDecoder:
+    """For a patched model that has just been found to have no ``packing_obstacle``, under ``no_grad``."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = unwrapped(model)
+        self.decoder = find_decoder(model)
+        self.family, self._tail = family_of(self.decoder), described_tail(self.decoder)
+        self.state: PatchState = self.decoder.disco_state
+        self.geometry = self.state.geometry
+        self.device, self.dtype = home_of(self.decoder)
+        self.stand_ins = StandIns(self.family, self.state.backend, packed=True)
+        self._scorings: list[Scoring] = [attention.scoring() for attention in attentions_of(self.decoder)]
+        self.sliding = [scoring.left >= 0 for scoring in self._scorings]  # for each layer
+        self.reach = max(scoring.left for scoring in self._scorings)  # the keys before its own that such a layer sees
+
+    @property
+    def bytes_per_key(self) -> int:
+        """In one layer's cache, with its value."""
+        return 2 * self.geometry.kv_heads * self.geometry.head_dim * self.dtype.itemsize
+
+    def new_cache(self, pages: int, page: int, window_pages: int | None = None) -> list[tuple[Tensor, Tensor]]:
+        counts = (window_pages or pages if sliding else pages for sliding in self.sliding)
+        shape = page, self.geometry.kv_heads, self.geometry.head_dim
+        layers = (torch.empty(2, count, *shape, device=self.device, dtype=self.dtype) for count in counts)
+        return [(both[0], both[1]) for both in layers]
+
+    def __call__(
+        self, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor], readings: Readings | None = None
+    ) -> Tensor:
+        """The final normed hidden state of the kept tokens."""
+        return self.run_layers(self.embed(batch), batch, cache, tables, readings)
+
+    def embed(self, batch: PackedBatch) -> Inputs:
+        stream = self.decoder.embed_tokens(batch.tokens[None]).contiguous()
+        if self.family.embedding_scale:
+            stream = stream * getattr(self.decoder.config, self.family.embedding_scale)
+        rotary, positions = self.decoder.rotary_emb, batch.positions[None]
+        kinds = dict.fromkeys(self._layer_types())
+        return Inputs(stream, {kind: rotary(stream, positions, *[kind] * (kind is not None)) for kind in kinds})
+
+    def _layer_types(self) -> Sequence[str | None]:
+        return self.decoder.config.layer_types if self.family.rope_by_layer_type else [None] * self.geometry.layers
+
+    def run_layers(
+        self,
+        inputs: Inputs,
+        batch: PackedBatch,
+        cache: KeysAndValues,
+        tables: Mapping[str, Tensor],
+        readings: Readings | None = None,
+    ) -> Tensor:
+        layers, stand_ins, stream, kinds = list(self.decoder.layers), self.stand_ins, inputs.stream, self._layer_types()
+        current = _PackedPass(batch, tables, readings, stand_ins.backend)
+        q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, self.geometry.head_dim)
+        queries = q if batch.layout.query_starts is not None else q.transpose(0, 1)
+        call = Attention(self._scorings[0], batch.layout)
+        chosen = attention_routes.route_of("paged_attention", queries, *cache[0], call, stand_ins.backend)
+        places = dict.fromkeys((False, True), (batch.kv_rows, batch.layout))
+        if batch.window is not None:
+            places[True] = batch.window.kv_rows, batch.layout._replace(block_table=batch.window.block_table)
+        groups: dict[int, list[reference.Group]] = {}  # the definition's, which layers with one window can share
+
+        def fill_cache(attention: Any, x: Tensor) -> Layout:
+            position = attention.disco_position
+            (keys, values), (kv_rows, layout) = cache[position], places[self.sliding[position]]
+            addresses = None if batch.addresses is None else batch.addresses[position]
+            epilogue = current.epilogue(position, self.geometry.head_dim, *inputs.angles[kinds[position]], self.device)
+            attention.project_into(Outputs(q, keys, values, kv_rows, addresses), x, epilogue, stand_ins)
+            return layout if addresses is None else layout._replace(addresses=addresses)
+
+        def mix(attention: Any, last: bool, x: Tensor) -> tuple[Tensor, None]:
+            (keys, values), scoring = cache[attention.disco_position], self._scorings[attention.disco_position]
+            call = Attention(scoring, fill_cache(attention, x))
+            if chosen != "torch":
+                heads = attention_routes.run_on(chosen, queries, keys, values, call)
+            else:
+                if scoring.left not in groups:
+                    groups[scoring.left] = reference.plan(queries, keys, call)
+                heads = reference.attend(queries, keys, values, call, groups[scoring.left])
+            heads = heads.reshape(q.shape)
+            return current.narrow(heads) if last else heads, None  # with the cache complete, other tokens are done
+
+        def attend(attention: Any, last: bool, stream: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            update, _ = attention.sublayer(x, functools.partial(mix, attention, last), current, stand_ins)
+            return current.narrow(stream) if last else stream, update
+
+        norms = [*(layer._modules.get(self.family.before_attention) for layer in layers), self.decoder.norm]
+        x = stand_ins.normed(norms[0], stream)
+        for layer, next_norm in zip(layers, norms[1:], strict=True):
+            attention, last = layer.self_attn, layer is layers[-1]
+            if last and batch.keep is not None and len(batch.keep) == 0:
+                fill_cache(attention, current.steer("attn_in", attention.disco_position, x))
+                return stream[0, :0]
+            stream, x = layer.run(stream, x, functools.partial(attend, attention, last), next_norm, current, stand_ins)
+        return x[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 ``[tokens, vocabulary]``."""
+        return finish_logits(self.stand_ins.linear(self.model.lm_head, hidden).float(), self._tail)
+
+    def log_probabilities(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        """Of each of ``tokens``, after the hidden state in its entry of ``rows``."""
+        if self._head is None:
+            return self.logits(hidden).log_softmax(-1)[rows, tokens]
+        backend = self.state.backend if self.state.backend in vocabulary.BACKENDS else "auto"
+        return vocabulary.log_probabilities(hidden, self._head, rows, tokens, backend)
+
+    @functools.cached_property
+    def _head(self) -> Head | None:
+        return stock_head(self.model.lm_head, self._tail) if self._tail.logit_scale == 1 else None

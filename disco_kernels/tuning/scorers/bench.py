@@ -1,0 +1,117 @@
+"""What a scorer measures with: some candidate steerings, run together as batch rows."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...data.pairs import Prompt
+from ...data.prompts import Prompter
+from ...models.eval_mode import in_eval_mode
+from ...patch.steer import unsteered
+from ...runtime import answer_log_probabilities, generate
+from ...runtime.identity import digest
+from ...runtime.steer import steer_privately
+from ...steering import Steering
+from ..examples import encode, template_arguments_of
+
+_ROWS_AT_ONCE = 1024  # a generated row has its own entry in the offset table
+
+
+class Bench:
+    """A result has an entry for each candidate. A candidate holds its strengths; None is the unsteered model.
+
+    The chat template gets the arguments that the candidates record, overridden by ``template_arguments``.
+    ``prompter`` lays prompts out with them.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        candidates: Sequence[Steering | None],
+        max_new_tokens: int,
+        *,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model, self.tokenizer, self.candidates = model, tokenizer, list(candidates)
+        self.max_new_tokens = max_new_tokens
+        self.template_arguments = template_arguments_of(self.candidates, template_arguments)
+        self.prompter = Prompter(tokenizer, template_arguments=self.template_arguments)
+        self._generated: dict[Any, list[int]] = {}  # so that two scorers grade the same answers
+
+    def of(self, candidates: Sequence[Steering | None]) -> "Bench":
+        """Other candidates, with the same template arguments and the answers generated so far."""
+        other = copy.copy(self)
+        other.candidates = list(candidates)
+        return other
+
+    def forget_steered_answers(self) -> None:
+        for key in [key for key in self._generated if key[0] is not None]:
+            del self._generated[key]
+
+    @contextlib.contextmanager
+    def _steered(self, rows: Sequence[Steering | None]) -> Iterator[None]:
+        with steer_privately(self.model, rows) if any(rows) else unsteered(self.model), in_eval_mode(self.model):
+            yield
+
+    def log_probabilities(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[list[Tensor]]:
+        """Of each answer's tokens, after its prompt."""
+        examples = encode(self.model, self.prompter, list(zip(prompts, answers, strict=True)))
+        # Nothing predicts a sequence's first token.
+        return self.token_log_probabilities([e.tokens for e in examples], [max(e.answer_start, 1) for e in examples])
+
+    def token_log_probabilities(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> list[list[Tensor]]:
+        count, size = len(self.candidates), len(sequences)
+        rows = [row for row in range(count) for _ in range(size)] if any(self.candidates) else None
+        with self._steered(self.candidates):
+            flat = answer_log_probabilities(self.model, [*sequences] * count, [*starts] * count, rows=rows)
+        return [flat[row * size : (row + 1) * size] for row in range(count)]
+
+    def answers(self, prompts: Sequence[Prompt]) -> list[list[str]]:
+        """The greedy answer to each prompt, up to the end of its turn and without any thinking."""
+        return [list(map(self.prompter.answer, row)) for row in self.answer_tokens(prompts)]
+
+    def answer_tokens(self, prompts: Sequence[Prompt]) -> list[list[list[int]]]:
+        """All the token ids that are generated before the turn ends."""
+        encoded = dict(zip(map(digest, prompts), self.prompter.prompts(prompts), strict=True))
+        missing = [
+            (each, key)
+            for each in dict.fromkeys(self.candidates)
+            for key in encoded
+            if (each, key) not in self._generated
+        ]
+        ends = self.prompter.ends(self.model)
+        for first in range(0, len(missing), _ROWS_AT_ONCE):
+            rows = missing[first : first + _ROWS_AT_ONCE]
+            with self._steered([candidate for candidate, _ in rows]):
+                answers = continuations(
+                    self.model, [encoded[key] for _, key in rows], self.max_new_tokens, eos_token_id=ends
+                )
+            self._generated.update(zip(rows, answers, strict=True))
+        return [[self._generated[each, digest(prompt)] for prompt in prompts] for each in self.candidates]
+
+
+def continuations(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    run: Callable[..., Any] | None = None,
+    **options: Any,
+) -> list[list[int]]:
+    """Each prompt's new tokens up to its EOS; greedy unless ``options`` say otherwise. ``run`` replaces generate."""
+    width, eos = max(map(len, prompts)), options.get("eos_token_id", model.generation_config.eos_token_id)
+    if not all(prompts):
+        raise ValueError("an empty prompt cannot be answered")
+    ends = set() if eos is None else {eos} if isinstance(eos, int) else set(eos)
+    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
+    mask = torch.arange(width, 0, -1) <= torch.tensor([len(prompt) for prompt in prompts])[:, None]
+    options = {"do_sample": False, "num_beams": 1, "pad_token_id": min(ends, default=0)} | options
+    run = run or functools.partial(generate, model)
+    tokens = run(input_ids=ids, attention_mask=mask.to(ids), max_new_tokens=max_new_tokens, **options)
+    rows: list[list[int]] = tokens[:, width:].tolist()
+    return [row[: next((i for i, token in enumerate(row) if token in ends), len(row))] for row in rows]

@@ -1,0 +1,29 @@
+"""Calls a scorer, and checks what it returns."""
+
+import math
+
+from ...data import Pairs
+from ..ranks import Team
+from .bench import Bench
+from .builtin import Scorer
+
+
+def measure(scorer: Scorer, bench: Bench, pairs: Pairs, team: Team) -> list[list[float]]:
+    """Each candidate's grades, without those that are missing or not finite."""
+    shares = team.each(lambda: _grades(scorer, bench, team.share(pairs)))
+    return [[grade for share in row for grade in share] for row in zip(*shares, strict=True)]
+
+
+def _grades(scorer: Scorer, bench: Bench, pairs: Pairs) -> list[list[float]]:
+    if not len(pairs):
+        return [[] for _ in bench.candidates]
+    rows = scorer(bench, pairs)
+    if len(rows) != len(bench.candidates) or any(len(row) != len(pairs) for row in rows):
+        raise ValueError(
+            f"the scorer {scorer.name!r} must return {len(pairs)} grades for each of {len(bench.candidates)} candidates"
+        )
+    return [[float(grade) for grade in row if grade is not None and math.isfinite(grade)] for row in rows]
+
+
+def mean(grades: list[float]) -> float | None:
+    return math.fsum(grades) / len(grades) if grades else None

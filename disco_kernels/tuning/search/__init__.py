@@ -1,0 +1,1 @@
+"""The search for heads and strengths: its procedures, its trials and its journal."""

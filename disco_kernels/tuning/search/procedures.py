@@ -1,0 +1,206 @@
+"""The searches of the paper's appendix F, as pure logic.
+
+A procedure is a generator. It yields the measurement that it needs next, with those it may need after that, and is
+sent the value. Running those early as further batch rows therefore never changes an outcome.
+"""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from ...steering.spaces import LAYER_SPACES
+
+T = TypeVar("T")
+
+
+class Setting(NamedTuple):
+    """Empty for the unsteered model."""
+
+    heads: tuple[tuple[str, int], ...] = ()
+    strengths: tuple[tuple[str, float], ...] = ()
+
+    def scaled(self, *factors: float) -> "Setting":
+        """By one factor, or one for each space."""
+        scaled = zip(self.strengths, factors * (len(self.strengths) // len(factors)), strict=True)
+        return self._replace(strengths=tuple((space, float(f"{s * factor:.6g}")) for (space, s), factor in scaled))
+
+
+Measurement = tuple[str, Setting]  # "score", "margin" or "degradation"
+
+
+class Ask(NamedTuple):
+    needed: list[Measurement]
+    likely: list[Measurement]  # most likely first
+
+
+class Merit(NamedTuple):
+    """Both are negated when suppressing. The margin only decides between equal scores."""
+
+    score: float
+    margin: float = 0.0
+
+
+class Found(NamedTuple):
+    setting: Setting
+    merit: Merit
+
+
+Procedure = Generator[Ask, list[float | None], T]
+
+
+@dataclass(frozen=True)
+class Effort:
+    ladder: tuple[float, ...] = (0.01, 0.05, 0.1, 0.5, 1, 5, 10, 15, 20, 30, 50, 100)
+    bisections: int = 6
+    grid: int = 10
+    # Of a model's heads. For LLaMA 3.1 8B these are the paper's seeds.
+    head_shares: tuple[float, ...] = (3 / 64, 35 / 128, 1 / 2, 3 / 4, 1)
+    refinements: int = 3
+    dense: tuple[float, ...] = (0.025, 0.05, 0.075, *(i / 10 for i in range(1, 41)), *(i / 5 for i in range(21, 41)))
+    peak_ladder: tuple[float, ...] = (0.005, 0.05, 0.1, 0.5, 1, 2, 5, 10)
+    peak_rounds: int = 4
+    scored_pairs: int | None = None
+    answered_pairs: int | None = None
+    max_new_tokens: int = 256
+
+
+FULL = Effort()
+QUICK = Effort(
+    ladder=(0.1, 0.3, 1, 3, 10, 30), bisections=2, grid=3, head_shares=(1 / 2,), refinements=0,
+    dense=(0.1, 0.3, 0.6, 1, 2, 4), peak_ladder=(0.1, 0.5, 2), peak_rounds=1,
+    scored_pairs=32, answered_pairs=16, max_new_tokens=24,
+)  # fmt: skip
+
+
+def together(procedures: Sequence[Procedure[T]]) -> Procedure[list[T]]:
+    """Runs independent procedures side by side, so that their measurements share batches."""
+    results: dict[int, T] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(procedures)))
+    while True:
+        asks = {}
+        for index, reply in replies.items():
+            try:
+                asks[index] = procedures[index].send(reply)
+            except StopIteration as stop:
+                results[index] = stop.value
+        if not asks:
+            return [results[index] for index in range(len(procedures))]
+        ranked = sorted(
+            ((rank, each) for ask in asks.values() for rank, each in enumerate(ask.likely)), key=lambda r: r[0]
+        )
+        values = iter((yield Ask([each for ask in asks.values() for each in ask.needed], [each for _, each in ranked])))
+        replies = {index: [next(values) for _ in ask.needed] for index, ask in asks.items()}
+
+
+@dataclass(frozen=True)
+class Search:
+    procedure: str  # "bounded" by degradation, "dense" for multiple choice, or "peak" for True x Info
+    sign: int
+    limit: float
+    effort: Effort
+    by_margin: bool = False  # the unsteered score cannot be bettered
+
+    def first_to_beat_unsteered(self, choices: Sequence[Found | None]) -> Procedure[Found | None]:
+        (unsteered,) = yield from self._merits([Setting()])
+        return next((each for each in choices if each and each.merit > unsteered), None)
+
+    def one_space(self, space: str, heads: int) -> Procedure[Found | None]:
+        """The best number of heads, or of layers, and its best strength. None if every strength degrades."""
+        effort = self.effort
+        counts = {1, heads} if space in LAYER_SPACES else {max(1, round(share * heads)) for share in effort.head_shares}
+        found: dict[int, Found | None] = {}
+        best = None
+        for _ in range(1 + (0 if space in LAYER_SPACES else effort.refinements)):
+            units = [Setting(((space, count),), ((space, float(self.sign)),)) for count in sorted(counts)]
+            found |= zip(sorted(counts), (yield from together([self._strength(unit) for unit in units])), strict=True)
+            leader = max(filter(None, found.values()), key=lambda each: each.merit, default=None)
+            if leader is None or leader is best:
+                break
+            best, count = leader, leader.setting.heads[0][1]
+            counts = {round(middle) for middle in _midpoints(sorted(found), count)} - set(found)
+        return best
+
+    def joint(self, q: Found | None, v: Found | None) -> Procedure[Found | None]:
+        if q is None or v is None:
+            return q or v
+        both = Setting(q.setting.heads + v.setting.heads, q.setting.strengths + v.setting.strengths)
+        if self.procedure == "dense":
+            return (yield from self._best([both.scaled(i, j) for i in self._steps(2) for j in self._steps()]))
+        return (yield from self._best([both.scaled(step) for step in self._steps()]))
+
+    def _steps(self, density: int = 1) -> list[float]:
+        count = self.effort.grid * density
+        return [step / count for step in range(1, count + 1)]
+
+    def _strength(self, unit: Setting) -> Procedure[Found | None]:
+        return {"bounded": self._bounded, "dense": self._dense, "peak": self._peak}[self.procedure](unit)
+
+    def _merits(self, settings: Sequence[Setting], likely: Sequence[Setting] = ()) -> Procedure[list[Merit]]:
+        columns = []
+        for name in ("score", "margin") if self.by_margin else ("score",):
+            means = yield Ask([(name, each) for each in settings], [(name, each) for each in likely])
+            columns.append([-float("inf") if mean is None else self.sign * mean for mean in means])
+        return list(map(Merit, *columns))
+
+    def _is_fluent(self, setting: Setting, likely: Sequence[Setting] = ()) -> Procedure[bool]:
+        (share,) = yield Ask([("degradation", setting)], [("degradation", each) for each in likely])
+        return share is not None and share <= self.limit
+
+    def _best(self, settings: Sequence[Setting]) -> Procedure[Found | None]:
+        """Ties go to the earlier, weaker setting. Under a limit, the winner must keep to it."""
+        merits = yield from self._merits(settings)
+        ranked = sorted(map(Found, settings, merits), key=lambda each: each.merit, reverse=True)
+        for place, found in enumerate(ranked):
+            if found.merit.score == -float("inf"):
+                break
+            runners_up = [each.setting for each in ranked[place + 1 : place + 3]]
+            if self.procedure != "bounded" or (yield from self._is_fluent(found.setting, runners_up)):
+                return found
+        return None
+
+    def _bounded(self, unit: Setting) -> Procedure[Found | None]:
+        """Telescopic search, bisection to the degradation point, then a grid below it."""
+        ladder, low, high = self.effort.ladder, 0.0, None
+        for rung, strength in enumerate(ladder):
+            if not (yield from self._is_fluent(unit.scaled(strength), [unit.scaled(s) for s in ladder[rung + 1 :]])):
+                high = strength
+                break
+            low = strength
+        for left in range(self.effort.bisections if high else 0, 0, -1):
+            assert high is not None
+            shares = [0.25, 0.75, 0.125, 0.375, 0.625, 0.875][: min(6, 2**left - 2)]
+            likely, middle = [unit.scaled(low + (high - low) * share) for share in shares], (low + high) / 2
+            low, high = (middle, high) if (yield from self._is_fluent(unit.scaled(middle), likely)) else (low, middle)
+        return (yield from self._best([unit.scaled(low * step) for step in self._steps()])) if low else None
+
+    def _dense(self, unit: Setting) -> Procedure[Found | None]:
+        """Every strength of a fine grid, until the accuracy falls from above chance to below it."""
+        settings, chance = [unit.scaled(strength) for strength in self.effort.dense], self.sign * 0.5
+        (highest,) = yield from self._merits([Setting()])
+        for count, setting in enumerate(settings, 1):
+            (merit,) = yield from self._merits([setting], settings[count:])
+            if merit.score < chance <= highest.score:
+                break
+            highest = max(highest, merit)
+        return (yield from self._best(settings[:count]))
+
+    def _peak(self, unit: Setting) -> Procedure[Found | None]:
+        """A ladder, a grid over the part of it that beats the unsteered model, then halving around the best."""
+        ladder = self.effort.peak_ladder
+        baseline, *climbed = yield from self._merits([Setting(), *map(unit.scaled, ladder)])
+        merits = dict(zip(ladder, climbed, strict=True))
+        good = [rung for rung, merit in enumerate(climbed) if merit > baseline] or [climbed.index(max(climbed))]
+        low, high = ladder[max(good[0] - 1, 0)], ladder[min(good[-1] + 1, len(ladder) - 1)]
+        fresh = [low + (high - low) * step for step in self._steps()]
+        for round_number in range(1 + self.effort.peak_rounds):
+            before, new = max(merits.values()), (yield from self._merits([unit.scaled(s) for s in fresh]))
+            merits |= zip(fresh, new, strict=True)
+            if round_number and all(merit < before for merit in new):
+                break
+            fresh = _midpoints(sorted(merits), max(sorted(merits), key=merits.__getitem__))
+        return (yield from self._best([unit.scaled(strength) for strength in sorted(merits)]))
+
+
+def _midpoints(ordered: Sequence[float], centre: float) -> list[float]:
+    at = ordered.index(centre)
+    return [(centre + ordered[beside]) / 2 for beside in (at - 1, at + 1) if 0 <= beside < len(ordered)]
