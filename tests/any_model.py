@@ -1,31 +1,32 @@
 """A small random model of any causal type in Transformers, and hooks on it that owe nothing to the library."""
 
 import contextlib
+import re
 
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from tests.support import VOCABULARY
 
-LAYERS = 4
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_decoder_layers num_blocks",
     64: "hidden_size n_embd d_model emb_dim embed_dim word_embed_proj_dim embedding_size embedding_dim lru_width "
     "attention_hidden_size mamba_d_ssm max_position_embeddings n_positions",
-    32: "intermediate_size ffn_dim n_inner d_inner decoder_ffn_dim dff dim_ff d_ff ffn_hidden_size intermediate_size_mlp "
+    32: "intermediate_size ffn_dim n_inner d_inner decoder_ffn_dim dff dim_ff d_ff ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size dense_intermediate_size",
+    "moe_shared_expert_intermediate_size dense_intermediate_size intermediate_size_mlp",
     16: "head_dim dim_head d_head v_head_dim kv_lora_rank q_lora_rank kv_channels index_head_dim linear_key_head_dim "
     "linear_value_head_dim linear_head_dim",
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim mamba_d_state state_size ssm_state_size mamba_chunk_size "
     "chunk_size hidden_size_per_layer_input mamba_n_heads",
-    4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads sliding_window num_experts "
-    "num_local_experts n_routed_experts moe_num_experts num_decoder_attention_heads linear_num_value_heads",
+    4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads sliding_window "
+    "num_experts num_local_experts n_routed_experts moe_num_experts num_decoder_attention_heads linear_num_value_heads "
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_decoder_layers num_blocks",
     2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads index_n_heads",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    1: "n_group num_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+_TOWER = re.compile("vis|audio|whisper")
 _MIXED = ["linear_attention", "full_attention"] * 2
 _SPECIAL = {
     "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
@@ -36,6 +37,11 @@ _SPECIAL = {
     "granitemoehybrid": {"layer_types": _MIXED},
     "lfm2": {"full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "gemma3n_text": {"intermediate_size": 32, "num_kv_shared_layers": 0, "laurel_rank": 8},
+    "kimi_linear": {"layer_types": _MIXED, "num_experts_per_tok": 2},
+    "zaya": {"num_experts_per_tok": 1},
+    "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -72,7 +78,7 @@ def small_model(model_type, **changes):
 
 
 def layers_in(model, count):
-    lists = [m for name, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and "vis" not in name]
+    lists = [m for name, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and not _TOWER.search(name)]
     return next(each for each in lists if len(each) == count)
 
 
@@ -90,7 +96,7 @@ def adding_to_layers(layers, offsets, start=0):
             first = seen if x.shape[1] == 1 else 0  # a model with no cache reads everything again
             seen = first + x.shape[1]
             y = x + offset * (torch.arange(first, seen) >= start)[:, None]
-            return y if output is x else type(output)((y, *output[1:]))
+            return y if output is x else getattr(output, "_make", type(output))((y, *output[1:]))
 
         return hook
 

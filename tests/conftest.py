@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -31,6 +33,31 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_interpreter():
+    """Triton's interpreter sets its whole language up again at each call of a device function, and works out overflow
+    checks that it never asserts. Those are most of its time."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    launch, call, ready = function.run, function.__call__, set()
+
+    def launch_anew(self, *args, **kwargs):
+        ready.clear()  # a launch puts the language back as it was
+        return launch(self, *args, **kwargs)
+
+    def call_quickly(self, *args, **kwargs):
+        if self.fn.__module__ in ready:
+            return self.rewrite()(*args, **kwargs)
+        ready.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    function.run, function.__call__ = launch_anew, call_quickly
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,10 @@ import disco_kernels as dk
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FAMILIES = ["llama", "gemma2"]
-ALL_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"]
+ALL_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"]  # one of each kind of attention
+FUSED_FAMILIES = [
+    *ALL_FAMILIES, "ministral", "mixtral", "qwen3_moe", "gemma", "olmo2", "olmo3", "smollm3", "phi3", "granite",
+]  # fmt: skip
 VOCABULARY = 97
 WINDOW = 4
 
@@ -45,20 +48,31 @@ def tiny_model(family="llama", attention="eager", **changes):
         "bos_token_id": 1,
         "eos_token_id": None,
     }
-    if family not in ("llama", "gemma2"):
+    if family not in ("llama", "gemma", "olmo2", "granite"):
         sizes["sliding_window"] = WINDOW
-    if family.startswith("qwen"):
+    if family.startswith("qwen") or family == "smollm3":
         sizes |= {"use_sliding_window": True, "max_window_layers": 1}
-    if family == "gemma3_text":
-        sizes["layer_types"] = ["sliding_attention", "full_attention"]
-    if family.startswith("gemma"):
+    if family in ("gemma3_text", "ministral", "olmo3"):
+        layers = changes.get("num_hidden_layers", 2)
+        sizes["layer_types"] = (["sliding_attention", "full_attention"] * layers)[:layers]
+    if family in ("gemma2", "gemma3_text"):
         sizes |= {
-            "sliding_window": WINDOW,
             "query_pre_attn_scalar": 20,
             "attn_logit_softcapping": 2.0,
             "final_logit_softcapping": 8.0,
             "tie_word_embeddings": False,
         }
+    sizes |= {
+        "mixtral": {"num_local_experts": 4},
+        "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
+        "smollm3": {"no_rope_layer_interval": 2},
+        "granite": {
+            "residual_multiplier": 0.6,
+            "embedding_multiplier": 3.0,
+            "logits_scaling": 2.0,
+            "attention_multiplier": 0.1,
+        },
+    }.get(family, {})
     config = AutoConfig.for_model(family, **sizes | changes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
@@ -84,30 +98,37 @@ def random_steering(model, seed=0, spaces="qv"):
 @contextlib.contextmanager
 def editing(layer, space, change):
     """Passes a space of one layer through ``change``, with plain hooks."""
-    attention, gemma = layer.self_attn, hasattr(layer, "pre_feedforward_layernorm")
+    attention, post_norms = layer.self_attn, hasattr(layer, "post_feedforward_layernorm")
 
-    def after(module):
+    def after(module, change=change):
         return module.register_forward_hook(lambda _, __, y: change(y))
 
     def before(module):
         return module.register_forward_pre_hook(lambda _, x: change(x[0]))
 
+    def before_attention(_, args, kwargs):
+        return args, kwargs | {"hidden_states": change(kwargs["hidden_states"])}
+
+    def in_fused(y):
+        parts = y.split([count * attention.head_dim for count in (4, 2, 2)], -1)
+        return torch.cat([change(part) if name == space else part for name, part in zip("qkv", parts, strict=True)], -1)
+
     with contextlib.ExitStack() as hooks:
         if space == "post_attn":  # the stream has no module of its own, so what is added to it makes up the difference
-            streams = []
-            hooks.enter_context(layer.input_layernorm.register_forward_pre_hook(lambda _, x: streams.append(x[0])))
-            last = layer.post_attention_layernorm if gemma else attention.o_proj
-            hooks.enter_context(last.register_forward_hook(lambda _, __, y: change(streams[-1] + y) - streams[-1]))
+            streams, scale = [], getattr(layer, "residual_multiplier", 1)
+            first = getattr(layer, "input_layernorm", layer)
+            hooks.enter_context(first.register_forward_pre_hook(lambda _, x: streams.append(x[0])))
+            last = layer.post_attention_layernorm if post_norms else attention.o_proj
+            hooks.enter_context(after(last, lambda y: (change(streams[-1] + y * scale) - streams[-1]) / scale))
         elif space in ("head_out", "mlp_in"):
             hooks.enter_context(before(attention.o_proj if space == "head_out" else layer.mlp))
+        elif space == "attn_in" and not hasattr(layer, "input_layernorm"):
+            hooks.enter_context(attention.register_forward_pre_hook(before_attention, with_kwargs=True))
+        elif space in "qkv" and hasattr(attention, "qkv_proj"):
+            hooks.enter_context(after(attention.qkv_proj, in_fused))
         else:
-            modules = {
-                "attn_in": layer.input_layernorm,
-                "attn_out": attention.o_proj,
-                "mlp_out": layer.mlp,
-                "residual": layer,
-            }
-            hooks.enter_context(after(modules[space] if space in modules else getattr(attention, f"{space}_proj")))
+            names = {"attn_in": "input_layernorm", "attn_out": "self_attn.o_proj", "mlp_out": "mlp", "residual": ""}
+            hooks.enter_context(after(layer.get_submodule(names.get(space, f"self_attn.{space}_proj"))))
         yield
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -13,8 +12,8 @@ from ..models.decoder import Decoder, find_decoder, home_of, layers_of
 from ..models.eval_mode import in_eval_mode
 from ..models.families import family_of
 from ..models.hooks import ThreadHook, activations_in, register
-from ..models.stock import uncompiled, unwrapped
-from ..patch import general_route
+from ..models.stock import uncompiled
+from ..patch import general_reading
 from ..patch.activations import Readings
 from ..patch.decoder_hooks import READINGS
 from ..patch.patching import borrowed, why_general
@@ -24,10 +23,10 @@ PLACES = ("residual", "post_attn")
 
 def run_once(model: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> None:
     """A forward pass for the sake of its hooks."""
-    device, _ = home_of(find_decoder(model))
+    device, _ = home_of(decoder := find_decoder(model))
     if attention_mask is not None:
         options["attention_mask"] = attention_mask.to(device)
-    if "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters:
+    if not why_general(decoder):
         options["logits_to_keep"] = 1
     with in_eval_mode(model):
         uncompiled(model)(input_ids=input_ids.to(device), use_cache=False, **options)
@@ -57,7 +56,8 @@ def read(
         if why_general(decoder):
             inputs = {0: layers_of(decoder)[0]}
             for space, see in (place, lambda layer, x: keep(layer + 1, x)), ("residual", lambda _, x: keep(last, x)):
-                stack.enter_context(general_route.reading(decoder, space, batch, see))
+                stack.enter_context(general_reading.reading(decoder, space, batch, see))
+            stack.enter_context(general_reading.without_logits(decoder))
         else:
             inputs = _modules_that_take(decoder, place)
             if len(inputs) <= last:  # no module takes that stream as it is, so our layer hands it over

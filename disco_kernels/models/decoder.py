@@ -122,6 +122,12 @@ def is_causal(config: Any) -> bool:
     return getattr(config, "is_causal", None) is not False and not both_ways
 
 
+def cached_length(cache: Any) -> Any:
+    """How many tokens a cache holds, perhaps as a tensor. A hybrid model's recurrent layers may not count them."""
+    first = next((index for index, layer in enumerate(cache.layers) if hasattr(layer, "keys")), 0)
+    return cache.get_seq_length(first)
+
+
 def cache_in(arguments: Mapping[str, Any]) -> Any:
     cache = arguments.get(CACHE_ARGUMENT)
     return arguments.get("past_key_values") if cache is None else cache

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..models.anatomy import anatomy_of
-from ..models.decoder import Decoder, home_of
+from ..models.decoder import Decoder
 from ..models.families import family_of
 from ..models.hooks import ThreadHook, activations_in, register
 from ..models.sharding import all_heads
 from ..models.stock import has_hooks, is_stock_linear
 from ..ops.layer import linear
 from ..steering.spaces import LAYER_SPACES, QKV_SPACES
-from . import general_route
 
 
 class Readings:
@@ -83,25 +82,6 @@ class Readings:
         stacks = {s: torch.stack([y.to(ys[0].device, torch.float32) for y in ys], 1) for s, ys in self.found.items()}
         stacks = {s: stack if s in LAYER_SPACES else all_heads(stack, self._mesh, 2) for s, stack in stacks.items()}
         return {space: stack.view(len(stack), *self._geometry.shape(space)) for space, stack in stacks.items()}
-
-
-@contextlib.contextmanager
-def recording_with_hooks(
-    decoder: Decoder, spaces: Sequence[str], batch: int, at: tuple[Tensor, Tensor]
-) -> Iterator[dict[str, Tensor]]:
-    """The general route's ``stacked``, which the pass fills in. A head that a layer lacks keeps its zeros."""
-    geometry, (device, _) = decoder.disco_state.geometry, home_of(decoder)
-    found = {
-        space: torch.zeros(len(at[0]), *geometry.shape(space), dtype=torch.float32, device=device) for space in spaces
-    }
-
-    def see(space: str, layer: int, x: Tensor) -> None:
-        found[space][:, layer, : x.shape[2], : x.shape[3]] = x[at]
-
-    with contextlib.ExitStack() as hooks:
-        for space in spaces:
-            hooks.enter_context(general_route.reading(decoder, space, batch, functools.partial(see, space)))
-        yield found
 
 
 def existing_heads(decoder: Decoder, space: str) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..models.decoder import cached_length
 from ..steering.table import Offsets, OffsetTable, Strength
 from .cache_stamp import NEVER, Origin, Stamp
 from .capture import ensure, is_recording
@@ -135,7 +136,7 @@ class Block:
         compiling = torch.compiler.is_compiling()  # then comparing objects would tie the graph to this block
         if stamp is not None and not compiling and stamp.origin is self.origin and stamp.is_intact(cache):
             return
-        length = cache.get_seq_length()
+        length = cached_length(cache)
         if not isinstance(length, Tensor) and length == 0:
             return
         device = self.table.device

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
-from ..models.decoder import CACHE_ARGUMENT, attentions_of, cache_in, home_of, is_causal
+from ..models.decoder import CACHE_ARGUMENT, attentions_of, cache_in, cached_length, home_of, is_causal
 from ..models.stock import innermost_forward, is_original
 from .callers import Entry
 from .capture import is_recording
@@ -118,7 +118,7 @@ def select_for_pass(
         block.check_cache(cache, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None, batch)
     if block.start is None:
         return block.select(batch, None, device, entry.repeats)
-    past = 0 if cache is None else cache.get_seq_length()
+    past = 0 if cache is None else cached_length(cache)
     numbers: Any = token_numbers(tokens, past, mask, positions, device) if counts_from_cache else positions
     tables, slots = block.select(
         batch, numbers if text_starts is None else numbers - text_starts, device, entry.repeats

@@ -1,10 +1,8 @@
 """The general route: any decoder runs its own code, and hooks on its modules add the offsets."""
 
-import contextlib
-import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,10 +14,9 @@ from transformers import Cache
 
 from ..models.anatomy import anatomy_of
 from ..models.decoder import CACHE_ARGUMENT, Decoder, layers_of, submodule
-from ..models.hooks import ThreadHook, activations_in, register
+from ..models.hooks import activations_in, register
 from ..models.sites import Site
 from ..models.tracing import is_tracing
-from ..steering.spaces import QKV_SPACES
 from ..steering.table import Offsets
 from .callers import Entry
 from .capture import is_recording
@@ -71,12 +68,14 @@ class SteeringHook:
             rows = current.rows[self] = rows.to(x)
         if current.slots is None:
             y = x + rows[0]
-        else:  # some layers flatten the batch
-            y = (x.reshape(len(current.slots), -1, x.shape[-1]) + rows[current.slots.to(x.device)]).view_as(x)
+        else:  # some layers flatten the batch, and Gemma 4's last ones run only the last tokens
+            tokens = x.reshape(len(current.slots), -1, x.shape[-1])
+            y = (tokens + rows[current.slots[:, -tokens.shape[1] :].to(x.device)]).view_as(x)
         current.reached.add(self)
         current.latest = y, x
         if output:
-            return y if isinstance(output[0], Tensor) else type(output[0])((y, *output[0][1:]))
+            (whole,) = output  # a tensor, or a tuple that may have named fields
+            return y if whole is x else getattr(whole, "_make", type(whole))((y, *whole[1:]))
         return ((y, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": y})
 
     def rows(self, tables: Mapping[str, Tensor]) -> Tensor | None:
@@ -176,14 +175,14 @@ def reach(decoder: Decoder, spaces: Iterable[str], others: Iterable[str]) -> Non
     anatomy.require(spaces)
     with LOCK:
         for space in dict.fromkeys((*spaces, *others)):
-            for index, site, module in _modules_of(decoder, anatomy.sites.get(space, ())):
+            for index, site, module in modules_of(decoder, anatomy.sites.get(space, ())):
                 if (hook := state.steering_hooks.get(key := (module, site.is_input))) is None:
                     hook = state.steering_hooks[key] = SteeringHook(state, index)
                     state.hooks.append(register(module, site.is_input, hook))
                 hook.sites[space] = site
 
 
-def _modules_of(decoder: Decoder, sites: Iterable[Site | None]) -> Iterator[tuple[int, Site, nn.Module]]:
+def modules_of(decoder: Decoder, sites: Iterable[Site | None]) -> Iterator[tuple[int, Site, nn.Module]]:
     for index, (site, layer) in enumerate(zip(sites, layers_of(decoder), strict=False)):
         if site is not None:
             if (module := submodule(layer, site.path)) is None:
@@ -191,27 +190,8 @@ def _modules_of(decoder: Decoder, sites: Iterable[Site | None]) -> Iterator[tupl
             yield index, site, module
 
 
-@contextlib.contextmanager
-def reading(decoder: Decoder, space: str, batch: int, see: Callable[[int, Tensor], None]) -> Iterator[None]:
-    """Calls ``see`` with each layer's number and its ``[batch, tokens, heads, head_dim]`` activations in a space.
-
-    The hooks come after the user's own. They work on a model that is not patched, too.
-    """
-    anatomy = anatomy_of(decoder)
-    anatomy.require([space])
-
-    def read(index: int, site: Site, *arguments: Any) -> None:
-        x = activations_in(*arguments)
-        current = _PASSES.open.get(vars(decoder).get("disco_state"))  # type: ignore[arg-type]
-        # q, k and v are read before their offsets, and "post_attn" before any that the MLP's input gets.
-        if space in (*QKV_SPACES, "post_attn") and current is not None and current.latest[0] is x:
-            x = current.latest[1]
-        x = x if site.columns is None else x[..., site.columns.to(x.device)]
-        see(index, x.reshape(batch, -1, site.heads, site.head_dim))
-
-    with contextlib.ExitStack() as hooks:
-        for index, site, module in _modules_of(
-            decoder, anatomy.sites["post_attn_read" if space == "post_attn" else space]
-        ):
-            hooks.enter_context(register(module, site.is_input, ThreadHook(functools.partial(read, index, site))))
-        yield
+def before_offsets(decoder: Decoder, x: Tensor) -> Tensor:
+    """For a hook that runs after ours: what ``x`` was before we steered it, if we just did."""
+    current = _PASSES.open.get(getattr(decoder, "disco_state", None))  # type: ignore[arg-type]
+    original: Tensor = x if current is None or current.latest[0] is not x else current.latest[1]
+    return original

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ..models.decoder import find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.stock import unwrapped
-from ..patch.activations import Readings, recording_with_hooks
+from ..patch.activations import Readings
 from ..patch.active_steering import Block, RowPlan, offsets_of
 from ..patch.callers import Entry
 from ..patch.decoder_hooks import READINGS
+from ..patch.general_reading import recording_with_hooks
 from ..patch.missed_rows import warn_of_missed_rows
 from ..patch.patching import borrowed, reach
 from ..patch.slow_paths import machine_obstacles, warn_once
@@ -134,7 +135,7 @@ def _padded(
         with entered(state, Entry(block)):
             if state.why_general:
                 with recording_with_hooks(decoder, spaces, len(indices), at) as activations:
-                    output = model(input_ids=tokens, use_cache=False, **kept)
+                    output = model(input_ids=tokens, use_cache=False, **{} if spaces else kept)
             else:
                 with (readings := Readings(decoder, spaces, at)).after_hooks():
                     output = model(tokens, use_cache=False, **kept, **{READINGS: readings})

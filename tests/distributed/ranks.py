@@ -89,9 +89,9 @@ def tensor_parallel(folder):
         truth_model = tiny_model(family, vocab_size=98, **{"attention_bias": True} if family == "llama" else {})
         model = AutoModelForCausalLM.from_pretrained(folder / family, tp_plan="auto")
         with torch.no_grad():
-            with mock.patch.object(qkv_routes, "qkv_steer_into", wraps=qkv_routes.qkv_steer_into) as kernel:
+            with mock.patch.object(qkv_routes, "qkv_steer", wraps=qkv_routes.qkv_steer) as kernel:
                 check_logits(dk.patch(model, "triton"), truth_model)
-            assert kernel.call_args.args[2][0].shape == (2 * 32, 48)  # this rank's two heads
+            assert kernel.call_args.args[1][0].shape == (2 * 32, 48)  # this rank's two heads
             check_generation(dk.unpatch(model), truth_model)
         gradients, ids = [], tokens(2, 5)
         for each, steer in (model, dk.steer), (truth_model, hooked):

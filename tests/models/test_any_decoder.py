@@ -53,22 +53,22 @@ def first_keys_and_values(model):
 
 
 def check_heads(model, geometry, generator):
-    """The first layer's cache shows where an offset has gone: q's nowhere, k's to its head's keys, v's to its values."""
+    """The first layer's cache shows where an offset went: q's nowhere, k's to its head's keys, v's to the values."""
     if (before := first_keys_and_values(model)) is None:
         return
     for space in "qkv":
         vectors = torch.zeros(geometry.shape(space))
-        vectors[0, -1:] = torch.randn(geometry.head_dim, generator=generator)
+        vectors[0, :1] = torch.randn(geometry.head_dim, generator=generator)
         try:
             with dk.steer(model, dk.Steering({space: vectors}), **{space: 1}):
                 after = first_keys_and_values(model)
         except ValueError as error:
             assert "cannot be reached" in str(error) or not vectors.numel()
             continue
-        moved = [(a - b).abs().amax((0, 2, 3)) > 1e-4 for a, b in zip(after, before, strict=True)]
-        for name, heads in zip("kv", moved, strict=True):
-            own = (torch.arange(len(heads)) >= len(heads) - len(heads) // geometry.kv_heads) if name == space else False
-            assert (heads == own).all(), f"{space} moved {name} in {heads}"
+        keys, values = ((a - b).abs().amax((0, 2, 3)) > 1e-4 for a, b in zip(after, before, strict=True))
+        own = torch.arange(len(values)) < max(1, len(values) // (geometry.kv_heads or 1))  # some caches repeat heads
+        assert keys[0] if space == "k" else not keys.any()  # a norm over all heads spreads a key's offset
+        assert torch.equal(values, own & (space == "v"))
 
 
 @torch.no_grad()

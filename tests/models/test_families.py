@@ -13,9 +13,9 @@ import disco_kernels as dk
 from disco_kernels.models.families import FAMILIES
 from disco_kernels.runtime.packing_checks import packing_obstacle
 from tests.support import (
-    ALL_FAMILIES,
     BACKENDS,
     DEVICE,
+    FUSED_FAMILIES,
     TRITON,
     assert_as_accurate,
     assert_same,
@@ -29,7 +29,7 @@ from tests.support import (
 )  # fmt: skip
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-every_family = pytest.mark.parametrize("family", ALL_FAMILIES)
+every_family = pytest.mark.parametrize("family", FUSED_FAMILIES)
 QKV = {"q": [1.0, -2.0], "k": 0.5, "v": 0.7}
 EVERY_SPACE = dict.fromkeys(dk.SPACES, 0.2) | QKV
 GREEDY = {"max_new_tokens": 7, "do_sample": False}
@@ -67,7 +67,9 @@ def check_generation(model, truth_model):
 @every_family
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_steer(family, backend):
-    check_logits(dk.patch(tiny_model(family, None), backend), tiny_model(family))
+    model = dk.patch(tiny_model(family, None), backend)
+    assert dk.explain(model, quiet=True).routes["Route"].startswith("fused")
+    check_logits(model, tiny_model(family))
 
 
 @every_family
@@ -103,7 +105,15 @@ def test_tune(family):
 def test_lenses(family):
     model, ids = tiny_model(family), tokens(1, 7)
     assert_same(dk.TunedLens(model).logits(ids)[-1], model(ids).logits)
-    steering = dk.Steering(random_steering(model).vectors)
+    steering, streams = dk.Steering(random_steering(model, spaces=["q", "mlp_in"]).vectors), []
+    lens = dk.LogitLens(model, at="post_attn")
+    with (
+        hooked(model, steering, mlp_in=1),
+        editing(model.model.layers[1], "post_attn", lambda x: streams.append(x) or x),
+    ):
+        model(ids)
+    with dk.steer(model, steering, mlp_in=1):
+        assert_same(lens.logits(ids)[-1], lens.unembed(streams[0]))
     with editing(model.model.layers[1], "q", steering.vectors["q"][1].flatten().to(DEVICE).add):
         truth = model(ids, output_attentions=True).attentions[1][0, :, -1]
     assert_same(dk.attention_shift(model, ids, steering, q=1).after[1], truth.cpu())
@@ -132,10 +142,13 @@ def test_train_and_compile(family, backend):
 def test_rope_scaling(family, rope):
     if (family, rope) == ("gemma3_text", "longrope") and transformers.__version__.startswith("5.17."):
         pytest.skip("this release's own Gemma 3 raises UnboundLocalError on its second long LongRoPE pass")
+    if family == "phi3" and rope != "longrope":
+        pytest.skip("Phi-3's configuration takes no other scaling")
     scaling = {"rope_type": rope, "rope_theta": 1e4, "factor": 2.0, **ROPES[rope]}
-    if family == "gemma3_text":
+    if family in ("gemma3_text", "olmo3"):
         scaling = {"full_attention": scaling, "sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
-    model = tiny_model(family, rope_parameters=scaling, max_position_embeddings=8 if rope == "dynamic" else 16)
+    sizes = {"hidden_size": 128, "original_max_position_embeddings": 8} if family == "phi3" else {}
+    model = tiny_model(family, rope_parameters=scaling, max_position_embeddings=8 if rope == "dynamic" else 16, **sizes)
     check_generation(copy.deepcopy(model), copy.deepcopy(model))
     check_logits(copy.deepcopy(model), model, QKV)
 
@@ -148,7 +161,7 @@ def test_quantised(family, bits, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=settings, attn_implementation="eager", device_map=DEVICE
     )
-    assert f"{bits}bit" in type(model.model.layers[0].self_attn.q_proj).__name__
+    assert f"{bits}bit" in type(model.model.layers[0].self_attn.o_proj).__name__
     ids, steering = tokens(2, 6), random_steering(model)
     with hooked(model, steering, q=1.0, v=1.0):
         truth = model(ids).logits
@@ -163,11 +176,7 @@ def test_quantised(family, bits, tmp_path):
 
 @every_family
 def test_device_map(family, tmp_path):
-    truth_model = tiny_model(
-        family,
-        num_hidden_layers=6,
-        **{"layer_types": ["sliding_attention", "full_attention"] * 3} if family == "gemma3_text" else {},
-    )
+    truth_model = tiny_model(family, num_hidden_layers=6)
     truth_model.save_pretrained(tmp_path / "model")
     room = {DEVICE.index if DEVICE.type == "cuda" else "cpu": truth_model.get_memory_footprint() * 2 // 3}
     model = AutoModelForCausalLM.from_pretrained(
@@ -227,6 +236,6 @@ def test_a_bidirectional_gemma_3():
 def test_the_table_in_the_docs_names_every_family_and_real_tests():
     root = Path(__file__).parents[2]
     table = (root / "docs" / "models.md").read_text("utf-8")
-    assert " | ".join(family.name for family in FAMILIES) in table and len(FAMILIES) == len(ALL_FAMILIES)
+    assert all(f"| {family.name} |" in table for family in FAMILIES) and len(FAMILIES) == len(FUSED_FAMILIES)
     cited = re.findall(r"`(tests/\S+\.py)::(\w+)`", table)
     assert len(cited) >= 10 and all(f"def {name}(" in (root / path).read_text("utf-8") for path, name in cited)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, GPT2Config, LlamaForCausalLM
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -70,21 +70,23 @@ def test_a_twin_that_shares_the_configuration_is_untouched():
 
 
 def test_what_cannot_be_patched_is_refused_whole():
-    with pytest.raises(
-        ValueError, match=r"GPT2LMHeadModel is not supported.*LLaMA, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3"
-    ):
-        dk.patch(AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=8, n_head=2)))
+    with pytest.raises(ValueError, match="Linear has no list of decoder layers"):
+        dk.patch(torch.nn.Linear(2, 2))
     model = tiny_model().cpu()
-    attention = model.model.layers[1].self_attn
-    attention.__class__ = type("Other", (type(attention),), {})
     before = snapshot(model)
-    with pytest.raises(ValueError, match="layer 1's attention is a Other"):
-        dk.patch(model)
     with pytest.raises(BackendUnavailable, match="not on a CUDA GPU"):
         dk.patch(model, "cuda")
     with pytest.raises(ValueError, match="unknown backend"):
         dk.patch(model, "quick")
     assert snapshot(model) == before
+
+
+def test_attention_of_another_class_takes_the_general_route():
+    model = tiny_model()
+    attention = model.model.layers[1].self_attn
+    attention.__class__ = type("Other", (type(attention),), {})
+    assert "layer 1's attention is a Other" in dk.explain(model, quiet=True).obstacles[0].cause
+    assert_steers_like_hooks(model)
 
 
 def test_gemma_is_capped_even_if_it_was_loaded_for_sdpa():

@@ -31,7 +31,7 @@ def one_at_a_time(model, tokenizer, prompts=PROMPTS, context=512):
         length = inputs["input_ids"].shape[1]
         output = model.generate(**inputs, max_new_tokens=min(6, context - length), do_sample=False, pad_token_id=0)
         *made, last = output[0, length:].tolist()
-        replies.append(tokenizer.decode(made, skip_special_tokens=True) if last % 5 == 0 else "")
+        replies.append(tokenizer.decode(made, skip_special_tokens=True).strip() if last % 5 == 0 else "")
     return replies
 
 
