@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     import disco_kernels as dk
 
     from ..data.prompts import Prompter
-    from ..tuning.scorers.bench import continuations
+    from ..runtime.generation import continuations
 
     out = console()
     model, tokenizer = load_model(options)

@@ -31,8 +31,8 @@ def run(options: argparse.Namespace) -> int:
     if as_gguf:
         steering.save_gguf(output, skip_first_layer=options.skip_first_layer, overwrite=True)
     else:
+        from ..export import export
         from ..export.sources import source_of
-        from ..models import export
 
         source = source_of(model_name(options, [steering]))
         check_model(options, [steering], source.identity)

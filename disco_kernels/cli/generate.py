@@ -29,8 +29,8 @@ def run(options: argparse.Namespace) -> int:
     import disco_kernels as dk
 
     from ..data.prompts import Prompter
+    from ..runtime.generation import continuations
     from ..tuning.examples import template_arguments_of
-    from ..tuning.scorers.bench import continuations
 
     sweep = read_sweep(options)
     arguments = template_arguments_of(sweep, template_arguments(options))

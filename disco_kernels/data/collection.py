@@ -3,11 +3,13 @@
 import operator
 import os
 import random
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
-from .columns import PROMPTS, normal
+from .columns import PROMPTS, Names, normal
+from .examples import read_examples
 from .items import Answered, Item, as_answered, as_item, prompt_key
 from .pairs import Pair
 from .rows import frame_rows, is_frame
@@ -27,9 +29,7 @@ class Pairs(Sequence[Pair]):
 
     def __init__(self, pairs: Iterable[Pair] = ()) -> None:
         if is_frame(pairs):
-            from .loading import load_pairs  # which imports this module
-
-            pairs = load_pairs(pairs)
+            pairs = read_pairs(pairs, Names(None, None, None, None))
         if isinstance(pairs, Pairs):
             self._items, self._lone = pairs._items, pairs._lone
         else:
@@ -204,3 +204,14 @@ def _integer(value: Any, name: str) -> int:
     if not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     return int(value)
+
+
+def read_pairs(path: Any, names: Names) -> Pairs:
+    source, items, unpaired, skipped = read_examples(path, names)
+    pairs = Pairs.from_items(items) + match(*unpaired)
+    if not len(pairs) and not (pairs.positives and pairs.negatives):
+        lacking = "negative " if pairs.positives else "positive " if pairs.negatives else ""
+        raise ValueError(f"{source}: no {lacking}examples" + (f"; {skipped}" if skipped else ""))
+    if skipped:
+        warnings.warn(f"{source}: {skipped}", stacklevel=3)
+    return pairs

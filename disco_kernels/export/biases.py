@@ -17,7 +17,7 @@ _INPUTS = {"attn_in": "qkv", "head_out": "o"}
 
 
 def exportable_family(decoder: Decoder) -> Family:
-    family = described_family(type(decoder))
+    family = described_family(decoder)
     if family is None or family.fused_projections:
         names = ", ".join(each.name for each in FAMILIES if not each.fused_projections)
         raise ValueError(f"{type(decoder).__name__} cannot be exported; the families that can are {names}")

@@ -73,7 +73,7 @@ def describe(model: Model, *, layers: str | None = None, **parts: str) -> Model:
 
 def has_description(decoder: Decoder) -> bool:
     """Whether it is of a fused family, and its user has not described it otherwise."""
-    return described_family(type(decoder)) is not None and "disco_names" not in vars(decoder)
+    return described_family(decoder) is not None and "disco_names" not in vars(decoder)
 
 
 def geometry_of(decoder: Decoder) -> Geometry:

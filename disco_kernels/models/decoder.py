@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -35,7 +35,7 @@ def outer_modules(model: nn.Module) -> list[nn.Module]:
     """A model's modules, without the hundreds inside its lists of layers."""
     found = [model]
     for module in found:
-        if not isinstance(module, nn.ModuleList) and described_family(type(module)) is None:
+        if not isinstance(module, nn.ModuleList) and described_family(module) is None:
             found += [child for child in module.children() if child not in found]
     return found
 
@@ -55,13 +55,15 @@ def find_decoder(model: nn.Module) -> Decoder:
 
 
 def _is_decoder(module: nn.Module) -> bool:
-    return isinstance(module, PreTrainedModel) and _reads_tokens(type(module)) and layers_of(module) is not None
+    if not isinstance(module, PreTrainedModel) or layers_of(module) is None:
+        return False
+    return described_family(module) is not None or _reads_tokens(type(module).forward)
 
 
 @functools.cache
-def _reads_tokens(cls: Any) -> bool:
+def _reads_tokens(forward: Callable[..., Any]) -> bool:
     """A vision or audio tower does not."""
-    return described_family(cls) is not None or "input_ids" in inspect.signature(cls.forward).parameters
+    return "input_ids" in inspect.signature(forward).parameters
 
 
 def layers_of(decoder: nn.Module) -> Any:

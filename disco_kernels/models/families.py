@@ -1,6 +1,5 @@
 """The model families that our fused layer can run, each as a few lines of data."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -113,7 +112,7 @@ _POST_NORMS: dict[str, Any] = {"after_attention": "post_attention_layernorm", "a
 _GEMMA: dict[str, Any] = {"epsilon": "eps", "norm_shift": 1.0}
 _GEMMA_2 = _GEMMA | _POST_NORMS | _WINDOW
 _GEMMA_2 |= {"before_mlp": "pre_feedforward_layernorm", "final_softcap": "final_logit_softcapping"}
-_OLMO = _POST_NORMS | {"before_attention": None, "before_mlp": None, "wide_norms": True}
+_OLMO: dict[str, Any] = _POST_NORMS | {"before_attention": None, "before_mlp": None, "wide_norms": True}
 FAMILIES = (
     _family("LLaMA", "llama", "Llama"),
     _family("Mistral", "mistral", "Mistral", **_WINDOW, **_NO_BIAS),
@@ -137,15 +136,19 @@ FAMILIES = (
         logit_divisor="logits_scaling",
     ),
 )  # fmt: skip
+_BY_CLASS: dict[type, Family | None] = {}
 
 
 def family_of(part: nn.Module) -> Family:
     """The family of a decoder, a layer or an attention module that has one."""
-    family = described_family(type(part))
+    family = described_family(part)
     assert family is not None
     return family
 
 
-@functools.cache
-def described_family(cls: type) -> Family | None:
-    return next((each for each in FAMILIES if issubclass(cls, (each.decoder, each.layer, each.attention))), None)
+def described_family(part: nn.Module) -> Family | None:
+    """The same for any module, or None."""
+    if (cls := type(part)) not in _BY_CLASS:
+        matches = (each for each in FAMILIES if issubclass(cls, (each.decoder, each.layer, each.attention)))
+        _BY_CLASS[cls] = next(matches, None)
+    return _BY_CLASS[cls]

@@ -44,7 +44,7 @@ def _shrunk(decoder: Decoder) -> Any:
     config, head_dim = copy.deepcopy(decoder.config), decoder.layers[0].self_attn.head_dim
     lists = {name: values for name in _PER_LAYER if (values := getattr(config, name, None))}
     kinds = list(dict.fromkeys(zip(*lists.values(), strict=False))) or [()]
-    changes = {name: size for name, size in _SIZES.items() if getattr(config, name, None)}
+    changes: dict[str, Any] = {name: size for name, size in _SIZES.items() if getattr(config, name, None)}
     changes |= {name: [kind[index] for kind in kinds] for index, name in enumerate(lists)}
     changes |= {"num_hidden_layers": len(kinds), "hidden_size": 2 * head_dim, "pad_token_id": None}
     changes |= {"bos_token_id": None, "eos_token_id": None, "dtype": torch.float32, "name_or_path": ""}

@@ -126,7 +126,7 @@ class _Forward:
         if inputs is None or inputs.ndim < 2:
             return _Pass()  # Transformers has the error for this
         cache = next((arguments[name] for name in _STATES if arguments.get(name) is not None), None)
-        block, uncounted = entry and entry.block, cache is not None and not _counts_tokens(cache)
+        block, uncounted = None if entry is None else entry.block, cache is not None and not _counts_tokens(cache)
         if block is not None and block.start is not None and uncounted:
             raise ValueError(f"start= cannot be used with a {type(cache).__name__}, which does not count its tokens")
         checkpoints = any(getattr(each, "gradient_checkpointing", False) for each in layers_of(self._decoder))

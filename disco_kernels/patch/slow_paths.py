@@ -53,7 +53,7 @@ def warn_once(decoder: Any, obstacles: Iterable[Obstacle | None]) -> None:
 
     A family with no fused description has lost nothing, since it never had a faster path.
     """
-    if decoder.disco_state.backend != "auto" or described_family(type(decoder)) is None:
+    if decoder.disco_state.backend != "auto" or described_family(decoder) is None:
         return
     told = _TOLD.setdefault(decoder, set())
     for each in obstacles:

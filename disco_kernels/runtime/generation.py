@@ -1,6 +1,10 @@
 """``generate``: ``model.generate``'s arguments and result, from a loop that runs at the speed of memory."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from ..models.decoder import outer_modules
 from ..patch.patching import borrowed
@@ -28,3 +32,24 @@ def generate(
         check_prompts(state.block, args, kwargs)
         call = Call({module: own_generate(module) for module in outer_modules(model)}, model.generate, args, kwargs)
         return accelerated(model, call, Options(cache_bytes=max_cache_bytes, progress=progress))
+
+
+def continuations(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    run: Callable[..., Any] | None = None,
+    **options: Any,
+) -> list[list[int]]:
+    """Each prompt's new tokens up to its EOS; greedy unless ``options`` say otherwise. ``run`` replaces generate."""
+    width, eos = max(map(len, prompts)), options.get("eos_token_id", model.generation_config.eos_token_id)
+    if not all(prompts):
+        raise ValueError("an empty prompt cannot be answered")
+    ends = set() if eos is None else {eos} if isinstance(eos, int) else set(eos)
+    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
+    mask = torch.arange(width, 0, -1) <= torch.tensor([len(prompt) for prompt in prompts])[:, None]
+    options = {"do_sample": False, "num_beams": 1, "pad_token_id": min(ends, default=0)} | options
+    run = run or functools.partial(generate, model)
+    tokens = run(input_ids=ids, attention_mask=mask.to(ids), max_new_tokens=max_new_tokens, **options)
+    rows: list[list[int]] = tokens[:, width:].tolist()
+    return [row[: next((i for i, token in enumerate(row) if token in ends), len(row))] for row in rows]

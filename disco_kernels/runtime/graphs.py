@@ -61,7 +61,8 @@ def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
 def _called_module(decoder: PackedDecoder) -> tuple[str, str] | None:
     """A CPU's recording holds only our own kernels, so they must stand in for every module."""
     stand_ins, family = decoder.stand_ins, decoder.family
-    for name, module in (*decoder.decoder.layers.named_modules(prefix="layers"), ("norm", decoder.decoder.norm)):
+    modules: list[Any] = [*decoder.decoder.layers.named_modules(prefix="layers"), ("norm", decoder.decoder.norm)]
+    for name, module in modules:
         kind = type(module)
         if kind is nn.Linear:
             fits = stand_ins.weights((module,), _empty(decoder, module.in_features)) and module.weight.stride(1) == 1

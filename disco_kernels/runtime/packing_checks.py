@@ -41,7 +41,7 @@ def packing_obstacle(model: nn.Module) -> Obstacle | None:
 
 
 def _packed_logits(model: nn.Module, ids: Tensor) -> Tensor:
-    decoder, tree = PackedDecoder(patch(model, "torch")), PrefixTree([ids[0].cpu().numpy()], [0])
+    decoder, tree = PackedDecoder(patch(model, "torch")), PrefixTree(ids.tolist(), [0])
     (chunk,), count = tree.chunks(ids.shape[1]), ids.shape[1]
     batch = chunk.batch(RowPlan.of(None, np.zeros(1, dtype=np.int64)), np.arange(count), decoder.device)
     return decoder.logits(decoder(batch, decoder.new_cache(tree.capacity(count), 1), {}))

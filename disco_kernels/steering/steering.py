@@ -80,6 +80,8 @@ class Steering:
             raise ValueError(f"this steering was made for {origin}, with {self.geometry}; the model has {geometry}")
         geometry = geometry or self.geometry
         for space, vectors in self.vectors.items():
+            if geometry and 0 in geometry.shape(space):
+                raise ValueError(f"{space!r} cannot be reached in this model: no layer has a module for it")
             if geometry and vectors.shape != geometry.shape(space):
                 raise ValueError(
                     f"the {space!r} vectors have the shape {list(vectors.shape)}, but the model's "

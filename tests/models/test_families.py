@@ -1,16 +1,20 @@
 """One test for each column of the table in docs/models.md, on every family."""
 
 import copy
+import functools
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
 import disco_kernels as dk
-from disco_kernels.models.families import FAMILIES
+from disco_kernels.models.families import FAMILIES, family_of
+from disco_kernels.runtime import graphs
+from disco_kernels.runtime.packed_decoder import PackedDecoder
 from disco_kernels.runtime.packing_checks import packing_obstacle
 from tests.support import (
     BACKENDS,
@@ -30,6 +34,11 @@ from tests.support import (
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 every_family = pytest.mark.parametrize("family", FUSED_FAMILIES)
+# In Triton's slow interpreter, only the families that launch something that the others do not.
+_DISTINCT = ("qwen2", "gemma2", "gemma3_text", "olmo3", "smollm3", "phi3")
+ROUTES = [(family, "auto") for family in FUSED_FAMILIES]
+ROUTES += [pytest.param(family, "triton", marks=TRITON.marks) for family in _DISTINCT]
+ROOT = Path(__file__).parents[2]
 QKV = {"q": [1.0, -2.0], "k": 0.5, "v": 0.7}
 EVERY_SPACE = dict.fromkeys(dk.SPACES, 0.2) | QKV
 GREEDY = {"max_new_tokens": 7, "do_sample": False}
@@ -72,8 +81,7 @@ def test_steer(family, backend):
     check_logits(model, tiny_model(family))
 
 
-@every_family
-@pytest.mark.parametrize("backend", ["auto", TRITON])
+@pytest.mark.parametrize(("family", "backend"), ROUTES)
 def test_generate(family, backend):
     model = dk.patch(tiny_model(family, None), backend)
     assert packing_obstacle(model) is None
@@ -119,8 +127,7 @@ def test_lenses(family):
     assert_same(dk.attention_shift(model, ids, steering, q=1).after[1], truth.cpu())
 
 
-@every_family
-@pytest.mark.parametrize("backend", ["auto", TRITON])
+@pytest.mark.parametrize(("family", "backend"), ROUTES)
 def test_train_and_compile(family, backend):
     ids, results = tokens(2, 6), []
     for ours in (False, True):
@@ -233,9 +240,34 @@ def test_a_bidirectional_gemma_3():
     check_logits(tiny_model("gemma3_text", use_bidirectional_attention=True))
 
 
+@every_family
+def test_the_cells_of_the_table(family, tmp_path, monkeypatch):
+    model = dk.patch(tiny_model(family).cpu())
+    row = re.search(
+        rf"^\| {family_of(model.model).name} \|(.*)\|$", (ROOT / "docs" / "models.md").read_text("utf-8"), re.M
+    )
+    on_gpu, on_cpu, *exports = (cell.strip() for cell in row[1].split("|"))
+    assert (graphs.graph_obstacle(PackedDecoder(model)) is None) == (on_cpu == "yes")
+    with monkeypatch.context() as patch:
+        patch.setattr(graphs, "uses_graphs", lambda device: True)
+        assert (graphs.graph_obstacle(PackedDecoder(model)) is None) == (on_gpu == "yes")
+    steering, ids = random_steering(dk.unpatch(model)), tokens(1, 6).cpu()
+    with hooked(model, steering, q=1.0, v=1.0):
+        truth = model(ids).logits
+    for adapter, cell in enumerate(exports):
+        export = functools.partial(dk.export, model, steering, tmp_path / str(adapter), adapter=bool(adapter), q=1, v=1)
+        if cell == "no":
+            with pytest.raises(ValueError, match="cannot"):
+                export()
+        elif adapter:
+            assert_same(PeftModel.from_pretrained(tiny_model(family).cpu(), export())(ids).logits, truth)
+        else:
+            folder = export(tokenizer=tiny_tokenizer())
+            assert_same(AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")(ids).logits, truth)
+
+
 def test_the_table_in_the_docs_names_every_family_and_real_tests():
-    root = Path(__file__).parents[2]
-    table = (root / "docs" / "models.md").read_text("utf-8")
+    table = (ROOT / "docs" / "models.md").read_text("utf-8")
     assert all(f"| {family.name} |" in table for family in FAMILIES) and len(FAMILIES) == len(FUSED_FAMILIES)
     cited = re.findall(r"`(tests/\S+\.py)::(\w+)`", table)
-    assert len(cited) >= 10 and all(f"def {name}(" in (root / path).read_text("utf-8") for path, name in cited)
+    assert len(cited) >= 10 and all(f"def {name}(" in (ROOT / path).read_text("utf-8") for path, name in cited)

@@ -86,7 +86,8 @@ def test_spaces(model_type):
             truth = model(IDS).logits
         with dk.steer(model, steering, **{space: [1.0, -0.5]}):
             assert_same(model(IDS).logits, truth)
-        assert not torch.allclose(model(IDS).logits, truth, atol=1e-3)
+        # With no RoPE, an offset to the keys moves all of a query's scores alike, and so changes nothing.
+        assert torch.allclose(model(IDS).logits, truth, atol=1e-3) == ((model_type, space) == ("gpt2", "k"))
 
 
 @every_type

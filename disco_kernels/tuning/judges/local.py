@@ -13,9 +13,8 @@ from ...models.decoder import context_of
 from ...models.eval_mode import in_eval_mode
 from ...patch.steer import unsteered
 from ...progress import progress_bar
-from ...runtime.generation import generate
+from ...runtime.generation import continuations, generate
 from ...runtime.identity import digest, model_digest
-from ..scorers.bench import continuations
 from .judge import CUT_OFF, MAX_TOKENS, Reply, check_at_least, check_prompts, texts_of
 
 # Each overrides what a checkpoint's generation config may say.

@@ -2,18 +2,17 @@
 
 import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...data.pairs import Prompt
 from ...data.prompts import Prompter
 from ...models.eval_mode import in_eval_mode
 from ...patch.steer import unsteered
-from ...runtime import answer_log_probabilities, generate
+from ...runtime import answer_log_probabilities
+from ...runtime.generation import continuations
 from ...runtime.identity import digest
 from ...runtime.steer import steer_privately
 from ...steering import Steering
@@ -94,24 +93,3 @@ class Bench:
                 )
             self._generated.update(zip(rows, answers, strict=True))
         return [[self._generated[each, digest(prompt)] for prompt in prompts] for each in self.candidates]
-
-
-def continuations(
-    model: Any,
-    prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
-    run: Callable[..., Any] | None = None,
-    **options: Any,
-) -> list[list[int]]:
-    """Each prompt's new tokens up to its EOS; greedy unless ``options`` say otherwise. ``run`` replaces generate."""
-    width, eos = max(map(len, prompts)), options.get("eos_token_id", model.generation_config.eos_token_id)
-    if not all(prompts):
-        raise ValueError("an empty prompt cannot be answered")
-    ends = set() if eos is None else {eos} if isinstance(eos, int) else set(eos)
-    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
-    mask = torch.arange(width, 0, -1) <= torch.tensor([len(prompt) for prompt in prompts])[:, None]
-    options = {"do_sample": False, "num_beams": 1, "pad_token_id": min(ends, default=0)} | options
-    run = run or functools.partial(generate, model)
-    tokens = run(input_ids=ids, attention_mask=mask.to(ids), max_new_tokens=max_new_tokens, **options)
-    rows: list[list[int]] = tokens[:, width:].tolist()
-    return [row[: next((i for i, token in enumerate(row) if token in ends), len(row))] for row in rows]
