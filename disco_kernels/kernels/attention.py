@@ -5,7 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .cards import is_aligned
+from .tiles import Case
+
 MAX_SPLITS = 128
+_MOST_DECODE_ROWS = 64  # queries times the group's heads; beyond it a prefill tile is the better fit
 
 
 class Scoring(NamedTuple):
@@ -32,6 +36,10 @@ class Layout(NamedTuple):
     max_queries: int = 0  # of one sequence, if they are packed
     max_keys: int = 0  # of one sequence, if that is known to be less than k and v could hold
     splits: int = 0  # how many programs share one sequence's keys; 0 leaves it to the kernel
+    # [tiles, 2], for packed queries: a sequence, and which `tile_rows` of its queries times the group's heads. With it,
+    # Triton launches a program for each and none that is empty.
+    tile_list: Tensor | None = None
+    tile_rows: int = 0
 
     def to(self, device: torch.device) -> "Layout":
         return Layout._make([value.to(device) if isinstance(value, Tensor) else value for value in self])
@@ -52,6 +60,18 @@ class Layout(NamedTuple):
         if self.query_starts is None:
             return q.shape[0], q.shape[1], keys
         return self.query_starts.shape[0] - 1, min(self.max_queries, q.shape[1]), keys
+
+
+def case_of(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Case:
+    (sequences, queries, _), group = layout.sizes(q, k), q.shape[2] // k.shape[2]
+    kernel = "decode" if queries == 1 or queries * group <= _MOST_DECODE_ROWS else "prefill"
+    if layout.query_starts is not None:
+        rows = -(-q.shape[1] * group // sequences)
+    else:
+        rows = queries * group if kernel == "decode" else queries
+    page = 0 if layout.block_table is None else k.shape[1]
+    aligned = layout.addresses is None and is_aligned(k) and is_aligned(v)
+    return Case(kernel, 8 * q.element_size(), rows, q.shape[3], aligned=aligned, page=page)
 
 
 def unit_stride(tensor: Any) -> Any:

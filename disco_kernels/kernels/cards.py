@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+CLASSES = ("compact", "roomy", "hopper", "blackwell")  # each has a table of tiles
+
 
 class Card(NamedTuple):
     capability: int  # 86 is sm_86
@@ -13,16 +15,22 @@ class Card(NamedTuple):
 
     @property
     def has_tma(self) -> bool:
-        return self.capability == 90
+        """sm_120 has the instructions too, but too little shared memory for the tiles that gain from them."""
+        return self.capability // 10 in (9, 10)
 
     @property
-    def is_roomy(self) -> bool:
-        return self.shared_memory >= A100.shared_memory
+    def kind(self) -> str:
+        if self.has_tma:
+            return "hopper" if self.capability < 100 else "blackwell"
+        return "roomy" if self.shared_memory >= A100.shared_memory else "compact"
 
 
 A100 = Card(80, 108, 166_912)
 A6000 = Card(86, 84, 101_376)
 H100 = Card(90, 132, 232_448)
+RTX_4090 = Card(89, 128, 101_376)
+B200 = Card(100, 148, 232_448)
+RTX_5090 = Card(120, 170, 101_376)
 
 
 @functools.cache

@@ -59,9 +59,13 @@ def log_probabilities(x: Tensor, head: Head, rows: Tensor, tokens: Tensor, backe
 
 
 def rows_at_once(head: Head, budget: int) -> int:
-    """How many rows have ``budget`` logits between them, as a whole number of tiles if that is more than one."""
-    rows = max(1, budget // len(head.weight))
-    return rows // 128 * 128 or rows
+    """How many rows have ``budget`` logits between them."""
+    return whole_tiles(budget // len(head.weight))
+
+
+def whole_tiles(rows: int) -> int:
+    """Rounds down to the kernel's tiles, since a few rows more cost a whole tile. Less than one tile is kept."""
+    return rows // 128 * 128 or max(1, rows)
 
 
 class _CrossEntropy(torch.autograd.Function):

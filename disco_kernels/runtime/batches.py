@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ..kernels.attention import Layout
+from ..kernels import tiles
+from ..kernels.attention import Layout, case_of
+from ..kernels.cards import card_of
 from ..models.block import RowPlan
-from ..models.packed import PackedBatch, Window
+from ..models.packed import KeysAndValues, PackedBatch, Window
 from .memory import upload
 
 
@@ -22,8 +25,21 @@ class Chunk(NamedTuple):
     pages: np.ndarray  # [segments, pages]: where each segment's keys are
     window: tuple[np.ndarray, np.ndarray] | None = None  # rows and pages for the layers with a sliding window
 
-    def batch(self, plan: RowPlan, keep: np.ndarray, device: torch.device) -> PackedBatch:
-        """``keep`` is the tokens whose outputs are wanted."""
+    def batch(self, plan: RowPlan, keep: np.ndarray, heads: int, cache: KeysAndValues) -> PackedBatch:
+        """``keep`` is the tokens whose outputs are wanted, and ``heads`` the number of query heads."""
+        device = cache[0][0].device
+        return PackedBatch(
+            upload(self.tokens, device),
+            upload(self.positions, device),
+            upload(plan.slots_of(self.owners, self.positions), device, torch.int32),
+            upload(self.rows, device, torch.int32),
+            self.layout(heads, *cache[0]),
+            upload(keep, device),
+            window=self.window and Window._make(upload(each, device, torch.int32) for each in self.window),
+        )
+
+    def layout(self, heads: int, k: Tensor, v: Tensor) -> Layout:
+        device = k.device
         key_counts = self.positions[self.starts[1:] - 1] + 1
         layout = Layout(
             key_count=upload(key_counts, device, torch.int32),
@@ -32,12 +48,17 @@ class Chunk(NamedTuple):
             max_queries=int(np.diff(self.starts).max()),
             max_keys=int(key_counts.max()),
         )
-        return PackedBatch(
-            upload(self.tokens, device),
-            upload(self.positions, device),
-            upload(plan.slots_of(self.owners, self.positions), device, torch.int32),
-            upload(self.rows, device, torch.int32),
-            layout,
-            upload(keep, device),
-            window=self.window and Window._make(upload(each, device, torch.int32) for each in self.window),
-        )
+        q = k.new_empty(1, len(self.tokens), heads, k.shape[3], device="meta")
+        tile = next(tiles.preferred(card_of(device), case_of(q, k, v, layout)), None)
+        if tile is None:
+            return layout
+        tile_list = self._tile_list(heads // k.shape[2], tile.rows)
+        return layout._replace(tile_list=upload(tile_list, device, torch.int32), tile_rows=tile.rows)
+
+    def _tile_list(self, group: int, rows: int) -> np.ndarray:
+        """The tiles that see the most keys go first, so that the last programs to run are short."""
+        counts = -(-np.diff(self.starts) * group // rows)
+        segment = np.repeat(np.arange(len(counts)), counts)
+        tile = np.arange(len(segment)) - (np.cumsum(counts) - counts)[segment]
+        first_position = self.positions[self.starts[segment] + tile * rows // group]
+        return np.stack([segment, tile], axis=1)[np.argsort(-first_position, kind="stable")]

@@ -66,7 +66,7 @@ def _packed(
     model: nn.Module, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
 ) -> Generator[Piece, None, None]:
     decoder = PackedDecoder(model)
-    device, size = decoder.device, tokens_at_once(decoder.device)
+    size = tokens_at_once(decoder.device)
     plan = RowPlan.of(decoder.state.block, rows)
     tree = PrefixTree(sequences, plan.groups())
     nodes = np.concatenate(tree.nodes(firsts))
@@ -79,7 +79,7 @@ def _packed(
             keep, results = np.unique(nodes[low:high] - first_node, return_inverse=True)
             first_node += len(chunk.tokens)
             readings = Readings(decoder.decoder, spaces)
-            hidden = decoder(chunk.batch(plan, keep, device), cache, plan.tables, readings)
+            hidden = decoder(chunk.batch(plan, keep, decoder.geometry.heads, cache), cache, plan.tables, readings)
             if high > low:
                 yield Piece(order[low:high], results, hidden, decoder.log_probabilities, readings.stacked())
     finally:

@@ -104,7 +104,8 @@ class Scheduler:
         tokens, pools = self._prompts[owners, positions - lengths], self._admission.pools
         (rows, pages), *window = ((pool.kv_rows(owners, positions), pool.table[owners[ends - 1]]) for pool in pools)
         chunk = Chunk(owners, positions, tokens, rows, np.concatenate([[0], ends]), pages, *window)
-        batch = chunk.batch(self._plan, np.flatnonzero(positions == lengths - 1), self._device)
+        keep = np.flatnonzero(positions == lengths - 1)
+        batch = chunk.batch(self._plan, keep, self._decoder.geometry.heads, self._step.cache)
         return self._decoder(batch, self._step.cache, self._plan.tables)
 
     def _retire(self, ended: list[int]) -> int:

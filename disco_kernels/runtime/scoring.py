@@ -11,6 +11,7 @@ from torch import Tensor
 from ..models.block import offsets_of
 from ..models.families import find_decoder, home_of, is_causal
 from ..models.steer import block_of
+from ..ops.vocabulary import whole_tiles
 from ..steering.spaces import check_space
 from ..steering.table import Offsets
 from . import passes
@@ -44,7 +45,7 @@ def answer_log_probabilities(
     answers = [array[start:] for array, start in zip(arrays, starts, strict=True)]
     targets, (device, _) = np.concatenate(answers), home_of(decoder)
     scores = torch.empty(len(targets), device=device, dtype=torch.float32)
-    size = max(1, _LOGITS_AT_ONCE // decoder.config.vocab_size)
+    size = whole_tiles(_LOGITS_AT_ONCE // decoder.config.vocab_size)
     # A last token predicts nothing, so it is not run: answers of one token then share everything.
     run = passes.run(
         model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), offsets

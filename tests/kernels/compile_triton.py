@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from disco_kernels.kernels import cards
+from disco_kernels.kernels import cards, tiles
 from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
 from disco_kernels.kernels.layer import Norm
 from disco_kernels.kernels.triton import attention, head_norm, layer, qkv, vocabulary
@@ -32,8 +32,8 @@ def qkv_launches(card):
     ]:
         x, weights, biases, epilogue, out = kernel_arguments(make_case(**shape, dtype=dtype, device="cpu"))
         tuned = shape is not AWKWARD and dtype != torch.float32
-        for _, tile in qkv.tiles_for(card, dtype):
-            if tile.load != "tma" or tile.columns % shape["head_dim"] == 0:
+        for tile in tiles.candidates(card, qkv.case_of(x, weights, shape["head_dim"]))[:1]:
+            if tile:
                 launch = partial(qkv.qkv_steer, x, weights, biases, epilogue, out, tile)
                 yield f"qkv {tile} {dtype} {shape}", tile.load if tuned else None, launch
         projected = tuple(t.flatten(2) for t in out[:3])
@@ -82,7 +82,7 @@ def decode_step_launches(card):
     x, weights, biases, epilogue, out = kernel_arguments(make_case(**GEMMA, dtype=torch.bfloat16, device="cpu"))
     index, addresses = torch.zeros(10, 4, dtype=torch.int32), torch.zeros(6, dtype=torch.int64)[1:]
     out = out._replace(kv_rows=index[:, 0].clone(), addresses=addresses)
-    for _, tile in qkv.tiles_for(card, x.dtype):
+    for tile in tiles.candidates(card, qkv.case_of(x, weights, 256))[:1]:
         if tile.load != "tma" or tile.columns == 256:
             yield f"qkv by address {tile}", tile.load, partial(qkv.qkv_steer, x, weights, biases, epilogue, out, tile)
     cache, layout = (

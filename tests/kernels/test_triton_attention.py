@@ -1,5 +1,7 @@
 """Every card's attention tiles, whichever card runs the test."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -8,14 +10,16 @@ pytest.importorskip("triton")
 from disco_kernels.kernels import cards
 from disco_kernels.kernels.attention import Attention, Layout, Scoring
 from disco_kernels.kernels.triton import attention
+from tests.kernels.tile_cases import skip_unless_it_runs
 from tests.ops.attention_cases import assert_right, indices, normal, scattered_into_pages
 from tests.support import DEVICE
 
 
 @pytest.fixture(params=[cards.A6000, cards.A100, cards.H100], ids=["A6000", "A100", "H100"])
-def card(request):
-    if DEVICE.type == "cuda" and cards.card_of(DEVICE).shared_memory < request.param.shared_memory:
-        pytest.skip("this card has too little shared memory")
+def card(request, monkeypatch):
+    skip_unless_it_runs(request.param)
+    monkeypatch.setattr(attention, "card_of", lambda device: request.param)
+    monkeypatch.setattr(attention, "attend", inspect.unwrap(attention.attend))  # a plan would keep another card's tile
     return request.param
 
 
@@ -30,7 +34,7 @@ def test_prefill(card, head_dim, softcap, left, storage):
     elif storage == "paged":
         *stored, table = scattered_into_pages([(k, v)], 128)
         layout = Layout(key_count=indices([420]), block_table=table)
-    out = attention.attend(q[None], *stored, Attention(Scoring(head_dim**-0.5, softcap, left, 0), layout), card)
+    out = attention.attend(q[None], *stored, Attention(Scoring(head_dim**-0.5, softcap, left, 0), layout))
     assert_right(out, [(q, k, v)], {"causal": True, "softcap": softcap, "window_size": (left, 0)})
 
 
@@ -41,14 +45,14 @@ def test_masked_keys_have_no_weight(card, hinted, queries):
     mask = torch.ones(1, 500, dtype=torch.bool, device=DEVICE)
     mask[0, :70] = mask[0, 300:303] = False
     layout = Layout(None, indices([[70]]), mask, indices([300])) if hinted else Layout(key_mask=mask)
-    out = attention.attend(q, k, v, Attention(Scoring(32**-0.5, 0.0, -1, 0), layout), card)
+    out = attention.attend(q, k, v, Attention(Scoring(32**-0.5, 0.0, -1, 0), layout))
     assert_right(out, [(q[0], k[mask], v[mask])], {"causal": True})
 
 
 def test_a_window_skips_the_blocks_outside_it(card):
     q, (k, v) = normal(1, 128, 1, 32).half(), normal(2, 1, 640, 1, 32).half()
     k[:, :384] = v[:, :384] = torch.nan
-    out = attention.attend(q, k, v, Attention(Scoring(32**-0.5, 0.0, 100, 0)), card)
+    out = attention.attend(q, k, v, Attention(Scoring(32**-0.5, 0.0, 100, 0)))
     assert_right(out, [(q[0], k[0, 384:], v[0, 384:])], {"causal": True, "window_size": (100, 0)})
 
 

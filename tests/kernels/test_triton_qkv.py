@@ -5,28 +5,26 @@ import torch
 
 pytest.importorskip("triton")
 
-from disco_kernels.kernels import cards
+from disco_kernels.kernels import cards, tiles
 from disco_kernels.kernels.triton import qkv
+from tests.kernels.tile_cases import CARDS, rules_of, skip_unless_it_runs
 from tests.ops.qkv_cases import assert_right, kernel_arguments, make_case
-from tests.support import DEVICE
 
-TILES = {
-    (card.capability, tile): dtype
-    for card in (cards.A6000, cards.A100, cards.H100)
-    for dtype in (torch.bfloat16, torch.float32)
-    for _, tile in qkv.tiles_for(card, dtype)
+TILES = {  # each with the smallest card that uses it
+    tile: (card, torch.float32 if when["bits"] == 32 else torch.bfloat16)
+    for card in sorted(CARDS.values(), key=lambda card: -card.shared_memory)
+    for tile, when in rules_of(card, "qkv")
 }
 
 
-@pytest.mark.parametrize(("capability", "tile"), TILES, ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 @pytest.mark.parametrize("head_dim", [32, 96, 256])
-def test_tile(capability, tile, head_dim):
+def test_tile(tile, head_dim):
     if tile.load == "tma" and tile.columns % head_dim:
         head_dim = tile.columns // (1 if head_dim == 256 else 2)
-    needs = {86: cards.A6000, 80: cards.A100, 90: cards.H100}[capability]
-    if DEVICE.type == "cuda" and cards.card_of(DEVICE).shared_memory < needs.shared_memory:
-        pytest.skip("this card has too little shared memory")
-    case = make_case(3, tile.rows // 2 + 1, 328, 3, 1, head_dim, TILES[capability, tile], biases="qv", slots="token")
+    card, dtype = TILES[tile]
+    skip_unless_it_runs(card)
+    case = make_case(3, tile.rows // 2 + 1, 328, 3, 1, head_dim, dtype, biases="qv", slots="token")
     *arguments, out = kernel_arguments(case)
     qkv.qkv_steer(*arguments, out, tile)
     assert_right(out[:3], case)
@@ -45,5 +43,5 @@ def test_a_persistent_program_walks_many_tiles_past_one_band(monkeypatch):
 )
 def test_hopper_uses_tma_where_it_can(tokens, head_dim, load):
     x, weights, *_ = kernel_arguments(make_case(1, tokens, head_dim=head_dim, dtype=torch.bfloat16))
-    assert qkv.choose_tile(cards.H100, x, weights, head_dim).load == load
-    assert qkv.choose_tile(cards.A100, x, weights, head_dim).load == "pointer"
+    assert tiles.choose(cards.H100, qkv.case_of(x, weights, head_dim)).load == load
+    assert tiles.choose(cards.A100, qkv.case_of(x, weights, head_dim)).load == "pointer"

@@ -11,7 +11,7 @@ _SCORES_AT_ONCE = 2**24
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout) -> Tensor:
-    """Every key must be finite, in use or not. A query that sees no key gives zeros."""
+    """A query that sees no key gives zeros."""
     batch, queries, heads, _ = q.shape
     keys = k.shape[1]
     if q.numel() == 0 or keys == 0:
@@ -91,6 +91,7 @@ def visible(
 
 def attend_masked(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
     """Attention under a 4-D mask, which is true where a key is seen, or else is added to the scores."""
+    k, v = without_padding(k, mask), without_padding(v, mask)
     if scoring.softcap:
         return weigh(weights(q, k, scoring, mask), v)
     out = _sdpa(q, k, v, scoring.scale, mask)
@@ -98,6 +99,13 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tenso
         # What a query with no key gets depends on which GPU kernel SDPA picks.
         out = out.masked_fill(~mask.any(-1, keepdim=True).transpose(1, 2), 0.0)
     return out
+
+
+def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Keys or values with zeros where no query looks. Padding may hold NaN, which a weight of 0 would not hide."""
+    if mask is None or mask.dtype != torch.bool:
+        return x
+    return torch.where(mask.any((1, 2))[..., None, None], x, 0.0)
 
 
 def weights(q: Tensor, k: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:

@@ -1,79 +1,48 @@
-"""Launchers and tile sizes for the attention kernels."""
+"""Launchers for the attention kernels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..attention import MAX_SPLITS, Attention, Layout, Rotary, count_stride, unit_stride
-from ..cards import Card, card_of, is_aligned
+from .. import tiles
+from ..attention import MAX_SPLITS, Attention, Layout, Rotary, case_of, count_stride, unit_stride
+from ..cards import Card, card_of
 from ..plans import empty, planned
 from ..qkv import broadcast_strides
+from ..tiles import Tile
 from .append_kernel import append_kernel
 from .attention_kernels import attention_kernel, combine_kernel
 from .common import launch
 
-
-class Tile(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    tma: bool = False
-
-
-# By the head's width, rounded up to a power of two. A thread holds rows * width / (32 * warps) float32 sums, and 128
-# is the most that leaves room for the scores; the keys and stages are then as many as shared memory takes.
-PREFILL = {
-    "hopper": {64: Tile(128, 64, 8, 3, True), 128: Tile(128, 128, 8, 3, True), 256: Tile(128, 64, 8, 2, True)},
-    "roomy": {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(64, 32, 4, 3)},
-    "compact": {64: Tile(128, 64, 8, 3), 128: Tile(128, 32, 8, 3), 256: Tile(64, 16, 4, 3)},
-}
-# Decode streams the cache: 32 KB of keys and values a stage, two stages in flight, and two or three programs resident.
-DECODE = {64: Tile(16, 64, 4, 3), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3)}
-FLOAT32 = Tile(16, 16, 4, 2)  # exact products run on the plain cores, and larger tiles spill
-_MOST_PACKED_ROWS = 64  # queries times the group's heads; beyond it a prefill tile is the better fit
 _BOUNDED_CAP = 60.0  # e^60 leaves twelve orders of magnitude for the sum over keys and for the values
 _UNLIMITED = 2**30
 
 
-def choose_tile(card: Card, dtype: torch.dtype, head_dim: int, decoding: bool) -> Tile:
-    width = max(64, triton.next_power_of_2(head_dim))
-    if dtype == torch.float32:
-        return FLOAT32
-    if decoding:
-        return DECODE[width]
-    return PREFILL["hopper" if card.has_tma else "roomy" if card.is_roomy else "compact"][width]
-
-
 @planned
-def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None = None) -> Tensor:
-    """``card`` forces another card's tiles."""
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, tile: Tile | None = None) -> Tensor:
     scoring, layout, offsets, rotary = call
-    card = card or card_of(q.device)
+    card = card_of(q.device)
     heads, head_dim = q.shape[2:]
-    group, width = heads // k.shape[2], max(16, triton.next_power_of_2(head_dim))
+    group, width = heads // k.shape[2], tiles.padded_width(head_dim)
     sequences, queries, keys = layout.sizes(q, k)
     packed = layout.query_starts is not None
     out = empty(q, q.shape)
     if out.numel() == 0 or k.numel() == 0 or sequences * queries == 0:
         return out.zero_()
 
-    decoding = queries == 1 or queries * group <= _MOST_PACKED_ROWS
-    tile = choose_tile(card, q.dtype, head_dim, decoding)
-    page = 0 if layout.block_table is None else k.shape[1]
-    if tile.tma and page == 64:  # a descriptor's block cannot span pages
-        tile = tile._replace(keys=64)
+    case = case_of(q, k, v, layout)
+    tile, decoding, page = tile or tiles.choose(card, case), case.kernel == "decode", case.page
     k_tiles = v_tiles = None
-    if tile.tma and page % tile.keys == 0 and layout.addresses is None and is_aligned(k) and is_aligned(v):
-        k_tiles, v_tiles = (TensorDescriptor.from_tensor(t.transpose(1, 2), [1, 1, tile.keys, width]) for t in (k, v))
-    elif tile.tma:
-        tile = PREFILL["roomy"][max(64, width)]
-    pack = group if decoding else 1
+    if tile.load == "tma":
+        k_tiles = TensorDescriptor.from_tensor(k.transpose(1, 2), [1, 1, tile.columns, width])
+        v_tiles = TensorDescriptor.from_tensor(v.transpose(1, 2), [1, 1, tile.columns, min(width, tile.depth)])
+    pack = group if decoding or packed else 1  # packed segments are mostly far shorter than a tile
     row_tiles = triton.cdiv(queries * pack, tile.rows)
-    programs = sequences * row_tiles * (heads // pack)
+    tile_list = layout.tile_list if layout.tile_rows == tile.rows else None
+    programs = (sequences * row_tiles if tile_list is None else len(tile_list)) * (heads // pack)
     reach = keys if scoring.left < 0 else min(keys, scoring.left + queries)
     splits = 1 if packed else layout.splits or (_splits(card, programs, reach) if decoding else 1)
     target, log_totals = out, None
@@ -94,12 +63,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, card: Card | None =
         *(_UNLIMITED if side < 0 else min(side, _UNLIMITED) for side in (scoring.left, scoring.right)),
         layout.key_count, count_stride(layout), layout.first_key, *broadcast_strides(layout.first_key),
         key_mask, broadcast_strides(key_mask)[0],
-        *map(unit_stride, (layout.first_gap, layout.query_starts, layout.key_starts)),
+        *map(unit_stride, (layout.first_gap, layout.query_starts, layout.key_starts, tile_list)),
         *_cache_arguments(k, layout), *_offset_arguments(offsets.q, offsets.q_mask), *value_offset,
         *_rotary_arguments(rotary), unit_stride(rotary.position),
         **shape, **_rotary_constants(rotary), PACK=pack, WIDTH=width, PAGE=page, CAP=cap,
-        ROWS=tile.rows, KEYS=tile.keys,
-        EDGES_ONLY=decoding or (key_mask is not None and layout.first_gap is None), RAGGED=layout.is_ragged,
+        ROWS=tile.rows, KEYS=tile.columns, PARTS=triton.cdiv(width, tile.depth),
+        EDGES_ONLY=decoding or (key_mask is not None and layout.first_gap is None),
+        PADDED=layout.is_ragged or layout.first_key is not None or key_mask is not None,
         # Triton shares the stages between the page lookup and the load that depends on it.
         num_warps=tile.warps, num_stages=2 * tile.stages - 1 if page else tile.stages,
     )  # fmt: skip

@@ -1,8 +1,8 @@
 """The attention kernels.
 
 Prefill and decode are one kernel. A tile's rows are queries of one KV head: consecutive tokens of one query head in
-prefill, and every head of the group for each token in decode. Each row sees an interval of keys. Blocks of keys that
-lie inside every row's interval are swept with no mask, the edges with one, and all others are skipped.
+prefill, and every head of the group for each token in decode and in packed prefill. Each row sees an interval of keys.
+Blocks inside every row's interval are swept with no mask, the edges with one, and all others are skipped.
 """
 
 import triton
@@ -25,6 +25,16 @@ def _offset_rows(
 
 
 @triton.jit
+def _load_columns(
+    rows: tl.tensor, step: tl.tensor, filled: tl.tensor, PART: tl.constexpr, COLUMNS: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    column, present = tl.arange(0, COLUMNS) + PART * COLUMNS, filled[:, None]
+    if (PART + 1) * COLUMNS > DIM:
+        present = present & (column < DIM)[None, :]
+    return tl.load(rows[:, None] + (column * step)[None, :], mask=present, other=0.0)
+
+
+@triton.jit
 def _sweep(
     state: tl.tuple, q: tl.tensor, source: tl.tuple, bounds: tl.tuple, factors: tl.tuple,
     first: tl.tensor, count: tl.tensor, jump_at: tl.tensor, jump: tl.tensor,
@@ -41,7 +51,7 @@ def _sweep(
     low, high, tile_low, tile_high, key_mask = bounds
     inner, outer = factors
     WIDTH: tl.constexpr = q.shape[1]
-    column = tl.arange(0, WIDTH)
+    PARTS: tl.constexpr = len(weighted)
     for i in range(count):
         block = first + i
         if MASKED:
@@ -49,6 +59,8 @@ def _sweep(
         key = block * KEYS + tl.arange(0, KEYS)
         if MASKED:
             filled = (key >= tile_low) & (key < tile_high)
+            if key_mask is not None:  # its values are not loaded either: NaN times a weight of 0 is NaN
+                filled = tl.load(key_mask + key, mask=filled, other=0) != 0
         else:
             filled = tl.full((KEYS,), True, tl.int1)
 
@@ -67,11 +79,8 @@ def _sweep(
                 k_base = k + (at[0].to(tl.int64) * k_strides[0] + at[2].to(tl.int64) * k_strides[1])
                 v_base = v + (at[0].to(tl.int64) * v_strides[0] + at[2].to(tl.int64) * v_strides[1])
                 outer_index, inner_index = 0, tl.arange(0, KEYS).to(tl.int64)
-            present = filled[:, None]
-            if DIM < WIDTH:
-                present = present & (column < DIM)[None, :]
             k_rows = k_base + (outer_index * k_strides[0] + inner_index * k_strides[1])
-            keys = tl.load(k_rows[:, None] + (column * k_strides[3])[None, :], mask=present, other=0.0)
+            keys = _load_columns(k_rows, k_strides[3], filled, 0, WIDTH, DIM)
 
         scores = dot(q, keys.T, tl.zeros((q.shape[0], KEYS), tl.float32))
         if CAP != "none":
@@ -79,7 +88,7 @@ def _sweep(
         if MASKED:
             seen = (key[None, :] >= low[:, None]) & (key[None, :] < high[:, None])
             if key_mask is not None:
-                seen = seen & (tl.load(key_mask + key, mask=filled, other=0) != 0)[None, :]
+                seen = seen & filled[None, :]
             scores = tl.where(seen, scores, float("-inf"))
         if CAP == "bounded":
             weights = narrow(tl.exp2(scores * outer), q.dtype)
@@ -91,14 +100,18 @@ def _sweep(
                 base = tl.where(new_top == float("-inf"), 0.0, new_top)
             exact, kept = tl.exp2(scores * outer - base[:, None]), tl.exp2(top - base)
             weights = narrow(exact, q.dtype)
-            weighted, total, top = weighted * kept[:, None], total * kept + tl.sum(exact, 1), new_top
+            weighted = [part * kept[:, None] for part in weighted]
+            total, top = total * kept + tl.sum(exact, 1), new_top
 
-        if TMA:
-            values = v_tiles.load([at[0], at[1], at[2], at[3]]).reshape(KEYS, WIDTH)
-        else:
-            v_rows = v_base + (outer_index * v_strides[0] + inner_index * v_strides[1])
-            values = tl.load(v_rows[:, None] + (column * v_strides[3])[None, :], mask=present, other=0.0)
-        weighted = dot(weights, values, weighted)
+        sums = ()
+        for part in tl.static_range(PARTS):
+            if TMA:
+                values = v_tiles.load([at[0], at[1], at[2], part * (WIDTH // PARTS)]).reshape(KEYS, WIDTH // PARTS)
+            else:
+                v_rows = v_base + (outer_index * v_strides[0] + inner_index * v_strides[1])
+                values = _load_columns(v_rows, v_strides[3], filled, part, WIDTH // PARTS, DIM)
+            sums += (dot(weights, values, weighted[part]),)
+        weighted = sums
     return weighted, total, top
 
 
@@ -129,23 +142,28 @@ def attention_kernel(
     key_count: tl.tensor, count_stride: tl.tensor,
     first_key: tl.tensor, first_sequence_stride: tl.tensor, first_query_stride: tl.tensor,
     key_mask: tl.tensor, mask_stride: tl.tensor, first_gap: tl.tensor, query_starts: tl.tensor, key_starts: tl.tensor,
+    tile_list: tl.tensor,
     block_table: tl.tensor, table_stride: tl.tensor, cache_rows: tl.tensor, page_count: tl.tensor,
     q_offset: tl.tensor, q_offset_stride: tl.tensor, q_mask: tl.tensor, q_mask_stride: tl.tensor,
     v_offset: tl.tensor, v_offset_stride: tl.tensor, v_mask: tl.tensor, v_mask_stride: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, positions: tl.tensor, fixed_position: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PACK: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     PAGE: tl.constexpr, CAP: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES_ONLY: tl.constexpr, RAGGED: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr, EDGES_ONLY: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     """``queries`` and ``keys`` are the lengths of q's and k's rows; ``left`` and ``right`` are huge, not -1, for all.
 
     With ``log_totals``, ``splits`` programs share a tile's keys and ``out`` takes their float32 partial results.
+    The output is summed in ``PARTS`` accumulators, side by side.
     """
     # Heads vary fastest, so that they share keys in L2. The last rows, which see the most keys, go first.
     program = tl.program_id(0)
     first_head, program = program % (HEADS // PACK) * PACK, program // (HEADS // PACK)
     split, program = program % splits, program // splits
-    row_tile, sequence = row_tiles - 1 - program % row_tiles, program // row_tiles
+    if tile_list is None:
+        row_tile, sequence = row_tiles - 1 - program % row_tiles, program // row_tiles
+    else:
+        sequence, row_tile = tl.load(tile_list + 2 * program), tl.load(tile_list + 2 * program + 1)
     kv_head = first_head // GROUP
 
     q_row, query_start, query_count = sequence, sequence * 0, queries
@@ -213,7 +231,7 @@ def attention_kernel(
     else:
         factors = (scale / softcap, softcap * LOG2_E)
     state = (
-        tl.zeros((ROWS, WIDTH), tl.float32),
+        (tl.zeros((ROWS, WIDTH // PARTS), tl.float32),) * PARTS,
         tl.zeros((ROWS,), tl.float32),
         tl.full((ROWS,), float("-inf"), tl.float32),
     )
@@ -232,22 +250,23 @@ def attention_kernel(
     # TMA cannot mask, and a garbage value would spoil the sum even at a weight of 0.
     weighted, total, top = _sweep(
         state, tile, source, bounds, factors, first, last - first - inner_count, inside - first, inner_count,
-        KEYS, DIM, PAGE, CAP, True, TMA and not RAGGED,
+        KEYS, DIM, PAGE, CAP, True, TMA and not PADDED,
     )  # fmt: skip
 
     sees = total != 0
-    result = weighted * (1 / tl.where(sees, total, 1.0))[:, None]
     slot = ((q_row.to(tl.int64) * queries + query_start + token) * HEADS + head) * splits + split
-    stored = real[:, None] & (column < DIM)[None, :]
     if log_totals is not None:
         log_total = tl.log2(tl.where(sees, total, 1.0))
         if CAP != "bounded":
             log_total += top
         tl.store(log_totals + slot, tl.where(sees, log_total, float("-inf")), mask=real)
-    else:
-        offset = (v_offset, v_offset_stride, v_mask, v_mask_stride)
-        result = narrow(_with_value_offset(result, sees, offset, sequence, kv_head, column, DIM), out.dtype.element_ty)
-    tl.store(out + (slot * DIM)[:, None] + column[None, :], result, mask=stored)
+    offset, inverse = (v_offset, v_offset_stride, v_mask, v_mask_stride), 1 / tl.where(sees, total, 1.0)
+    for part in tl.static_range(PARTS):
+        some = tl.arange(0, WIDTH // PARTS) + part * (WIDTH // PARTS)
+        result = weighted[part] * inverse[:, None]
+        if log_totals is None:
+            result = narrow(_with_value_offset(result, sees, offset, sequence, kv_head, some, DIM), q.dtype.element_ty)
+        tl.store(out + (slot * DIM)[:, None] + some[None, :], result, mask=real[:, None] & (some < DIM)[None, :])
 
 
 @triton.jit(do_not_specialize=["queries", "splits", "v_mask_stride"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -15,15 +15,6 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    load: str = "pointer"
-
-
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
     return flat if flat.stride(1) == 1 else flat.contiguous()
@@ -33,7 +24,7 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     # Triton launches on the current device, wherever the tensors are.
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
-        compiled = kernel[grid](*args, **options)
+        compiled = kernel[grid](*args, enable_fp_fusion=True, **options)  # newer Tritons default to off
         if plans.is_noting() and not INTERPRETED.value:  # a compiled kernel takes every argument, by position
             plans.note(compiled[(*grid, 1, 1)[:3]], (*args, *(options[name] for name in kernel.arg_names[len(args) :])))
 

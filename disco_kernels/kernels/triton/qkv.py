@@ -1,52 +1,25 @@
-"""Launchers and tile sizes for the QKV kernels."""
+"""Launchers for the QKV kernels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .. import tiles
 from ..cards import Card, card_of, is_aligned
 from ..plans import planned
 from ..qkv import NONE, Epilogue, FlatEpilogue, OptionalTriple, Outputs, Triple
-from .common import Tile, as_rows, launch, placeholder
+from ..tiles import Case, Tile
+from .common import as_rows, launch, placeholder
 from .qkv_kernels import project_kernel
 
-# Each list gives the most tokens that a tile serves. Up to 64 tokens the op streams weights, so tiles are narrow
-# (to occupy every processor) and deep (to keep many bytes in flight).
-_STREAMING = [(16, Tile(16, 64, 256, 4, 4)), (64, Tile(64, 64, 128, 4, 6))]
-HOPPER = [
-    *_STREAMING,
-    (128, Tile(64, 128, 128, 4, 4, "tma")),  # a 256-wide tile would leave most processors idle
-    (256, Tile(128, 128, 64, 8, 5, "tma")),
-    (256, Tile(64, 256, 64, 4, 4, "tma")),  # for heads of 256, which need a tile as wide as they are
-    (math.inf, Tile(128, 256, 64, 8, 3, "tma")),  # the largest accumulator that the registers hold
-    (math.inf, Tile(128, 128, 64, 8, 4)),  # for what TMA cannot load
-]
-ROOMY = [*_STREAMING, (math.inf, Tile(128, 128, 64, 8, 4))]
-# The same shapes with half the depth, to fit in 99 KiB of shared memory.
-COMPACT = [(16, Tile(16, 64, 128, 4, 5)), (64, Tile(64, 64, 64, 4, 6)), (math.inf, Tile(128, 128, 32, 8, 4))]
-# Exact float32 products do not use the matrix units, and larger tiles of them spill.
-FLOAT32 = [(16, Tile(16, 32, 64, 4, 3)), (math.inf, Tile(64, 64, 32, 8, 3))]
 EPILOGUE = Tile(16, 128, 0, 4, 1, "projected")
 
 
-def tiles_for(card: Card, dtype: torch.dtype) -> Sequence[tuple[float, Tile]]:
-    if dtype == torch.float32:
-        return FLOAT32
-    return HOPPER if card.has_tma else ROOMY if card.is_roomy else COMPACT
-
-
-def choose_tile(card: Card, x: Tensor, weights: Triple, head_dim: int) -> Tile:
-    rows = x.numel() // x.shape[-1]
-    return next(
-        tile
-        for most, tile in tiles_for(card, x.dtype)
-        if rows <= most
-        and (tile.load != "tma" or (tile.columns % head_dim == 0 and all(map(is_aligned, (x, *weights)))))
-    )
+def case_of(x: Tensor, weights: Sequence[Tensor], head_dim: int) -> Case:
+    width, outputs, aligned = x.shape[-1], sum(map(len, weights)), all(map(is_aligned, (x, *weights)))
+    return Case("qkv", 8 * x.element_size(), x.numel() // width, head_dim, width, outputs, aligned)
 
 
 @planned
@@ -55,7 +28,7 @@ def qkv_steer(
 ) -> None:
     card = card_of(x.device)
     flat, *sources = (as_rows(tensor) for tensor in (x, *weights))
-    tile = tile or choose_tile(card, flat, (sources[0], sources[1], sources[2]), epilogue.head_dim)
+    tile = tile or tiles.choose(card, case_of(flat, sources, epilogue.head_dim))
     operands: list[Any] = [flat, *sources]
     strides = [operand.stride(0) for operand in operands]
     if tile.load == "tma":

@@ -1,38 +1,32 @@
-"""Launchers and tile sizes for the vocabulary kernels."""
+"""Launchers for the vocabulary kernels."""
 
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..cards import Card, card_of, is_aligned
+from .. import tiles
+from ..cards import card_of, is_aligned
 from ..reference.vocabulary import GAIN, back_project
+from ..tiles import Case, Tile
 from ..vocabulary import MAX_TOP_K, Head, Parts, Summary
-from .common import Tile, as_rows, launch
+from .common import as_rows, launch
 from .vocabulary_kernels import gradient_kernel, summary_kernel
 
 _GROUP = 8  # tiles of rows that run together: 7 MB of Gemma 2 9B's states
 _STRETCHES = 32  # longer ones admit fewer candidates to the lists, and shorter ones leave less of a last wave idle
-_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def choose_tile(card: Card, x: Tensor, weight: Tensor) -> Tile:
-    if x.dtype == torch.float32:
-        return Tile(64, 64, 32, 8, 3)
-    if len(x) <= 16:  # streams the weights
-        return Tile(16, 128, 64, 4, 4)
-    # The reductions need the accumulator several times over, so it is half as large as a plain product's.
-    if card.has_tma and is_aligned(x) and is_aligned(weight):
-        return Tile(128, 128, 64, 8, 5, "tma")
-    return Tile(128, 128, 64 if card.is_roomy else 32, 8, 4)
+def case_of(x: Tensor, weight: Tensor, top_k: int, target: Tensor | None) -> Case:
+    aligned, lists = is_aligned(x) and is_aligned(weight), top_k > 0 or target is not None
+    return Case("summary", 8 * x.element_size(), len(x), 0, x.shape[1], len(weight), aligned, lists=lists)
 
 
 def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Tile | None = None) -> Summary:
     card, x, weight = card_of(x.device), as_rows(x), as_rows(head.weight)
-    tile = tile or choose_tile(card, x, weight)
+    tile = tile or tiles.choose(card, case_of(x, weight, top_k, target))
     (rows, hidden), vocabulary = x.shape, len(weight)
     row_tiles, column_tiles = triton.cdiv(rows, tile.rows), triton.cdiv(vocabulary, tile.columns)
     span = triton.cdiv(column_tiles, max(_STRETCHES, 4 * card.processors // row_tiles)) * tile.columns
@@ -47,7 +41,7 @@ def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Ti
         head.scale, None if target is None else target.contiguous(), sums, top_logits, top_tokens,
         rows, 1 if target is None else len(target), span, stretches, top_k,
         1 / (head.softcap or 1.0), float(head.power) * (head.softcap or 1.0),
-        VOCABULARY=vocabulary, HIDDEN=hidden, DTYPE=_DTYPES[x.dtype], CAPPED=bool(head.softcap),
+        VOCABULARY=vocabulary, HIDDEN=hidden, CAPPED=bool(head.softcap),
         TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         GROUP=_GROUP, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -9,6 +9,12 @@ LOWEST = tl.constexpr(-1e30)  # finite, so that its product with a weight of 0 i
 
 
 @triton.jit
+def _exact_tanh(x: tl.tensor) -> tl.tensor:
+    """These logits are compared with PyTorch's, and a cap of 30 would turn the fast tanh's error into 0.015 nats."""
+    return tanh(x, tl.float32)
+
+
+@triton.jit
 def _products(
     x: tl.tensor, weight: tl.tensor, x_stride: int, weight_stride: int, first_row: tl.tensor, row: tl.tensor,
     first_token: tl.tensor, token: tl.tensor, HIDDEN: tl.constexpr, DEPTH: tl.constexpr, LOAD: tl.constexpr,
@@ -62,7 +68,7 @@ def summary_kernel(
     x: tl.tensor, weight: tl.tensor, x_stride: int, weight_stride: int, scale: tl.tensor, target: tl.tensor,
     sums: tl.tensor, top_logits: tl.tensor, top_tokens: tl.tensor,
     rows: int, period: int, span: int, stretches: int, top_k: int, inner: float, outer: float,
-    VOCABULARY: tl.constexpr, HIDDEN: tl.constexpr, DTYPE: tl.constexpr, CAPPED: tl.constexpr, TOP: tl.constexpr,
+    VOCABULARY: tl.constexpr, HIDDEN: tl.constexpr, CAPPED: tl.constexpr, TOP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program reduces ``ROWS`` rows over one stretch of ``span`` tokens."""
@@ -91,7 +97,7 @@ def summary_kernel(
         if scale is not None:
             z *= tl.load(scale + token)[None, :]
         if CAPPED:
-            z = tanh(z * inner, DTYPE)
+            z = _exact_tanh(z * inner)
         z = tl.where(inside, z * outer, LOWEST)
 
         if target is not None:
@@ -126,7 +132,7 @@ def _logits(
 ) -> tl.tensor:
     z = tl.load(products + token, mask=token < VOCABULARY, other=0.0).to(tl.float32)
     if CAPPED:
-        z = softcap * tanh(z * (1 / softcap), products.dtype.element_ty)
+        z = softcap * _exact_tanh(z * (1 / softcap))
     return tl.where(token < VOCABULARY, z, LOWEST)
 
 
