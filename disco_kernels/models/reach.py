@@ -1,0 +1,38 @@
+"""Notices rows that end before their ``start``, and so are not steered at all."""
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+
+class Reach:
+    """A tally over forward passes. It stays on the device until the report, so that no pass waits for it."""
+
+    def __init__(self) -> None:
+        self._missed: Any = 0
+        self._slots: Tensor | None = None  # of the latest pass, which has got furthest in the batch under way
+        self.complete = True  # compiled and captured passes cannot be counted
+
+    def add(self, slots: Tensor, continues: bool) -> None:
+        """``slots [batch, tokens]`` is negative where a token is not steered."""
+        if not continues:
+            self._missed = self._total()
+        self._slots = slots
+
+    def _total(self) -> Any:
+        return self._missed + (0 if self._slots is None else (self._slots.amax(1) < 0).sum())
+
+    def report(self) -> None:
+        if self.complete:
+            warn_of_missed_rows(int(self._total()))
+
+
+def warn_of_missed_rows(count: int) -> None:
+    if count:
+        warnings.warn(
+            f"{count:,} {'row' if count == 1 else 'rows'} ended before start= and got no steering at all. start counts "
+            "each row's own tokens, without padding: to begin at the last token of each prompt, pass "
+            "start=attention_mask.sum(1) - 1",
+            stacklevel=2,
+        )
