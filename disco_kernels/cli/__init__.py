@@ -10,15 +10,17 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 
-from . import check, demo, estimate, evaluate, export, generate, info, lens, lens_diagnose, lens_train, search
+from . import check, demo, estimate, evaluate, export, generate, info, lens, lens_diagnose, lens_train, search, tune
 from .shared import leads
+
+_COMMANDS = demo, estimate, search, evaluate, generate, lens, lens_train, lens_diagnose, export, info, check, tune
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="disco-kernels", description="DISCO steering for language models.")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, estimate, search, evaluate, generate, lens, lens_train, lens_diagnose, export, info, check):
+    for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2].replace("_", " ")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)

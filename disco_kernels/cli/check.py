@@ -27,9 +27,8 @@ def _explain(options: argparse.Namespace) -> int:
 def run(options: argparse.Namespace) -> int:
     from rich.table import Table
 
-    from ..ops import calibration, selfcheck
+    from ..ops import selfcheck
 
-    calibration.forget()  # so that a machine that was busy when it was first timed can be timed again
     if options.model:
         return _explain(options)
     device, dtype = device_and_dtype(options)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+Guard = Callable[[Callable[[], Any], tuple[Any, ...]], Any]  # given the launch and its arguments, runs it or another
 _MOST_PLANS = 256  # of one launcher; a growing cache brings a new shape with each token
 _SCALARS = frozenset((int, float, bool, str, type(None)))
 
@@ -24,6 +25,7 @@ class _Notes(threading.local):
 
 
 _NOTES = _Notes()
+_MEMORIES: list[dict[Any, Any]] = []
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -78,9 +80,36 @@ class _Plan(NamedTuple):
         return None if self.result is None else allocated[self.result]
 
 
-def planned(launcher: Launcher) -> Launcher:
+def forget() -> None:
+    """Makes every launcher choose its tiles again."""
+    for memory in _MEMORIES:
+        memory.clear()
+
+
+def guarded(launcher: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
+    """Puts each call through ``guard``, or for a planned launcher only those of a shape that it has not launched."""
+    if unplanned := getattr(launcher, "unplanned", None):
+        return planned(unplanned, guard)
+    return lambda *arguments: guard(functools.partial(launcher, *arguments), arguments)
+
+
+def planned(launcher: Launcher, guard: Guard | None = None) -> Launcher:
     """For a launcher that reads no tensor's values, allocates with ``empty``, and returns such a tensor or nothing."""
     plans: dict[tuple[Any, ...], _Plan | None] = {}
+    _MEMORIES.append(plans)
+
+    def first(key: tuple[Any, ...], tensors: list[Tensor], aliased: bool, arguments: tuple[Any, ...]) -> Any:
+        launches: list[Any] = []
+        allocated: list[Tensor] = []
+        _NOTES.launches, _NOTES.allocated = None if aliased else launches, allocated
+        try:
+            result = launcher(*arguments)
+        finally:
+            _NOTES.launches, _NOTES.allocated = None, []
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        plans[key] = _plan_of(launches, tensors, allocated, result)
+        return result
 
     @functools.wraps(launcher)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -94,20 +123,14 @@ def planned(launcher: Launcher) -> Launcher:
         plan = plans.get(key)
         if plan is not None and plan.device == torch.cuda.current_device():
             return plan(tensors[0], addresses)
-        if key in plans or len(set(addresses)) < len(addresses):  # a launch's address must have just one source
+        if aliased := len(set(addresses)) < len(addresses):  # a plan's addresses must each have just one source
+            key += ("aliased",)
+        if key in plans:
             return launcher(*arguments)
-        launches: list[Any] = []
-        allocated: list[Tensor] = []
-        _NOTES.launches, _NOTES.allocated = launches, allocated
-        try:
-            result = launcher(*arguments)
-        finally:
-            _NOTES.launches, _NOTES.allocated = None, []
-        if len(plans) >= _MOST_PLANS:
-            plans.clear()
-        plans[key] = _plan_of(launches, tensors, allocated, result)
-        return result
+        launch = functools.partial(first, key, tensors, aliased, arguments)
+        return launch() if guard is None else guard(launch, arguments)
 
+    call.__dict__["unplanned"] = launcher
     return cast(Launcher, call)
 
 

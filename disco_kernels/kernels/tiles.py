@@ -63,8 +63,16 @@ def choose(card: Card, case: Case) -> Tile:
 
 def qkv_backends(card: Card, case: Case) -> tuple[str, ...]:
     """In order of preference: those of every rule that holds, so that one can stand in for another."""
-    facts = _facts(card, case, choose(card, case))
-    rules = _rules(_tables(card), "qkv_backends")
+    return _backends(card, "qkv_backends", _facts(card, case, choose(card, case)))
+
+
+def tuned_backends(card: Card, case: Case) -> tuple[str, ...]:
+    """The same for "linear", "gated" and plain causal "prefill", which have rules only where they have been timed."""
+    return _backends(card, f"{case.kernel}_backends", case._asdict())
+
+
+def _backends(card: Card, subject: str, facts: Mapping[str, Any]) -> tuple[str, ...]:
+    rules = _rules(_tables(card), subject)
     return tuple(dict.fromkeys(name for rule in rules if _holds(rule["when"], facts) for name in rule["use"]))
 
 

@@ -1,29 +1,17 @@
 """What keeps a model from a fast path, and the one warning that says so."""
 
-import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from ..kernels.cpu.native import DTYPES
-from ..ops.backends import obstacle
+from ..ops import slow_paths
+from ..ops.backends import compiler_obstacle, obstacle
 from ..ops.choice import kernel_backends
-
-
-class SlowPathWarning(UserWarning):
-    """The model or the machine costs a fast path. The results are right all the same."""
-
-
-class Obstacle(NamedTuple):
-    lost: str
-    cause: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"no {self.lost}, because {self.cause}. {self.remedy}"
-
+from ..ops.slow_paths import Obstacle
+from .families import home_of
 
 _TOLD: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 _INSTALLS = {
@@ -43,7 +31,7 @@ def machine_obstacles(backend: str, device: torch.device, dtype: torch.dtype) ->
     else:
         for name in kernel_backends(device.type):
             if reason := obstacle(name, device, dtype):
-                yield Obstacle(_INSTALLS[name][0], reason, _INSTALLS[name][1])
+                yield compiler_obstacle(device, dtype) or Obstacle(_INSTALLS[name][0], reason, _INSTALLS[name][1])
                 return  # where Triton cannot run, that is the cause to mend first
 
 
@@ -55,4 +43,7 @@ def warn_once(decoder: Any, obstacles: Iterable[Obstacle | None]) -> None:
     for each in obstacles:
         if each is not None and each.cause not in told:
             told.add(each.cause)
-            warnings.warn(f"disco_kernels has {each} dk.explain(model) shows what runs.", SlowPathWarning, stacklevel=2)
+            if (missing := compiler_obstacle(*home_of(decoder))) and missing.cause == each.cause:
+                slow_paths.tell_once(missing)  # the ops say so too
+            else:
+                slow_paths.warn(each)

@@ -12,6 +12,7 @@ from ..kernels.qkv import Outputs
 from ..kernels.reference import attention as reference
 from ..kernels.vocabulary import Head
 from ..ops import attention_routes, vocabulary
+from ..ops.choice import route
 from ..ops.layer import kernels
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
 from .families import attentions_of, find_decoder, home_of
@@ -82,7 +83,7 @@ class _PackedPass(ForwardPass):
         if space not in self._batch.added or self._batch.addresses is None:
             return super().steer(space, layer, x)
         x = x.contiguous()
-        kernels("triton", "layer").add_offset(
+        kernels(route("offset", self.backend, x), "layer").add_offset(
             x, self._batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], self.slots
         )
         return x

@@ -8,8 +8,11 @@ import torch
 
 from ..kernels.cards import card_of
 from ..kernels.cpu import native
+from .slow_paths import Obstacle
+from .verdicts import in_brief
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_NO_LAUNCHER = "Triton could not build its launcher"
 
 
 class BackendUnavailable(RuntimeError):
@@ -50,9 +53,27 @@ def _triton_obstacle(device: torch.device) -> str | None:
         common = importlib.import_module("disco_kernels.kernels.triton.common")
     except ImportError as error:
         return f"Triton could not be imported ({error})"
-    if device.type == "cuda" or (device.type == "cpu" and common.INTERPRETED.value):
+    if device.type in ("cuda", "cpu") and common.INTERPRETED.value:
         return None
+    if device.type == "cuda":
+        return _launcher_failure()
     return f"the tensors are on {device}, and Triton needs a CUDA GPU, or TRITON_INTERPRET=1 for CPU tensors"
+
+
+@functools.cache
+def _launcher_failure() -> str | None:
+    """Triton compiles a C module before its first launch. This is never stored, so installing a compiler mends it."""
+    try:
+        importlib.import_module("triton.runtime").driver.active.get_current_device()
+    except Exception as error:  # it asserts, or passes on whatever the compiler or the loader raised
+        return f"{_NO_LAUNCHER} ({in_brief(error)})"
+    return None
+
+
+def compiler_obstacle(device: torch.device, dtype: torch.dtype) -> Obstacle | None:
+    if (reason := obstacle("triton", device, dtype)) and reason.startswith(_NO_LAUNCHER):
+        return Obstacle("Triton kernels", reason, "Install a C compiler, such as gcc, and Python's headers.")
+    return None
 
 
 def _numba_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

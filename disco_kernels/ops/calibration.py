@@ -45,7 +45,8 @@ def calibration(dtype: torch.dtype) -> Calibration:
 
 
 def forget() -> None:
-    """Makes the next process, and this one if it has chosen nothing yet, measure again."""
+    """Makes the next call of ``calibration`` measure again, in any process."""
+    calibration.cache_clear()
     for path in cache_folder().glob("timed-*.json"):
         path.unlink(missing_ok=True)
 

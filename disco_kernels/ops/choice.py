@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..kernels.cards import card_of
+from ..kernels import plans, tiles
+from ..kernels.cards import Card, card_of
 from ..kernels.cpu import sizes
 from ..kernels.vocabulary import MAX_TOP_K
-from .backends import BackendUnavailable, obstacle, require
+from . import tuned
+from .backends import BackendUnavailable, compiler_obstacle, obstacle, require
 from .calibration import Calibration, calibration
+from .slow_paths import tell_once
 
 MAX_HEAD_DIM = sizes.MAX_HEAD_DIM  # in every attention kernel
 
@@ -33,13 +36,19 @@ _NAMED: dict[str, dict[str, str]] = {
 }
 
 
+class OnTrial(str):
+    """The name of a GPU backend that "auto" chose, whose kernels must prove themselves before they are used."""
+
+    __slots__ = ()
+
+
 class Target(NamedTuple):
     """A device and dtype, as far as the choice depends on them."""
 
     kind: str  # "cuda", "cpu", or anything else, which has no kernels
     dtype: torch.dtype
     available: frozenset[str]  # the backends that can run there, besides "torch"
-    has_tma: bool = False
+    card: Card | None = None
     timed: Calibration = Calibration()
 
 
@@ -48,6 +57,7 @@ class Shape(NamedTuple):
 
     rows: int = 1  # tokens; in attention, one sequence's queries
     width: int = 0  # of a row of the input
+    outputs: int = 0  # a product's columns; in "qkv", of all three
     head_dim: int = 0
     key_bits: int = 0  # the bit length of one sequence's number of keys
     top_k: int = 0
@@ -58,10 +68,11 @@ class Shape(NamedTuple):
     ragged: bool = False  # see `Layout.is_ragged`
     plain_causal: bool = False  # no offsets, padding, window or softcap
     fits_cudnn: bool = False
+    refused: tuple[str, ...] = ()  # backends whose kernel for this call has failed its proof
 
 
 def choose(op: str, target: Target, shape: Shape, backend: str = "auto") -> str:
-    """A pure function. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
+    """Reads only the card's tables. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
     if shape.observed and op not in _DIFFERENTIABLE:
         return "torch"
     if op == "gate" and target.kind == "cuda" and shape.rows <= 128 and not shape.graphed:
@@ -72,27 +83,29 @@ def choose(op: str, target: Target, shape: Shape, backend: str = "auto") -> str:
         return named
     preferred = {"cuda": _on_gpu, "cpu": _on_cpu}[target.kind](op, target, shape) if target.available else ()
     usable = (name for name in preferred if name in ("torch", "cudnn", "unfused") or name in target.available)
-    return next((name for name in usable if not _limit(name, op, shape)), "torch")
+    return next((name for name in usable if name not in shape.refused and not _limit(name, op, shape)), "torch")
 
 
 def _on_gpu(op: str, target: Target, shape: Shape) -> tuple[str, ...]:
     float32 = target.dtype == torch.float32  # cuBLAS multiplies it faster than our Triton kernels do
+    card, size = target.card, target.dtype.itemsize
+    assert card is not None
+    measures = shape.rows, shape.head_dim, shape.width, shape.outputs
+    case = tiles.Case(op, 8 * size, *measures, aligned=shape.width * size % 16 == 0, packed=shape.packed)
     if op == "qkv":
         if shape.observed or shape.strided:  # the backward pass would repeat the products; a kernel, copy the weights
             return ("unfused",)
-        if target.has_tma and 256 % shape.head_dim == 0 and shape.width % 8 == 0:
-            tiled = not (shape.packed and 128 < shape.rows <= 1024)
-        else:
-            tiled = shape.rows <= 128
-        return ("cuda",) * (shape.rows <= (4 if float32 else 2)) + ("triton",) * (tiled and not float32) + ("unfused",)
+        return tiles.qkv_backends(card, case)
     if op in ("linear", "gated"):  # for one token the CUDA kernel is faster than cuBLAS, but slower to launch
-        return ("cuda",) * (shape.rows == 1 and shape.graphed and not shape.strided)
+        return (*tiles.tuned_backends(card, case), "cuda") * (shape.rows == 1 and shape.graphed and not shape.strided)
     if op == "attention":
         if shape.observed:  # the backward pass needs the definition's forward pass anyway
             return ()
+        if shape.plain_causal and (timed := tiles.tuned_backends(card, case._replace(kernel="prefill"))):
+            return tuple(name for name in timed if name != "cudnn" or shape.fits_cudnn)
         if float32:
             return ("triton",) * (shape.ragged or shape.rows == 1)
-        if shape.plain_causal and shape.rows > 1 and not target.has_tma:
+        if shape.plain_causal and shape.rows > 1 and not card.has_tma:
             return ()  # SDPA is FlashAttention 2, which was written for these cards
         # cuDNN builds a plan for every new length, which a short prompt cannot repay.
         return ("cudnn",) * (shape.plain_causal and shape.rows >= 256 and shape.fits_cudnn) + ("triton",)
@@ -137,7 +150,9 @@ def target_of(kind: str, device: torch.device, dtype: torch.dtype) -> Target:
     available = frozenset(name for name in kernel_backends(kind) if not obstacle(name, device, dtype))
     if kind == "cpu" and dtype in (torch.bfloat16, torch.float32):
         return Target(kind, dtype, available | {"onednn"}, timed=calibration(dtype))
-    return Target(kind, dtype, available, kind == "cuda" and card_of(device).has_tma)
+    if kind == "cuda" and (found := compiler_obstacle(device, dtype)):
+        tell_once(found)  # the ops and the lenses have no model to warn for them
+    return Target(kind, dtype, available, card_of(device) if kind == "cuda" else None)
 
 
 def route(op: str, backend: str, x: Tensor, **shape: Any) -> str:
@@ -153,7 +168,18 @@ def remembered(op: str, backend: str, is_cuda: bool, device: torch.device, dtype
     shape, kind = Shape(**fields), "cuda" if is_cuda else device.type
     # Where the machine has no say, its kernels need not be compiled.
     asks = op not in _NAMED[backend] and not (shape.observed and kind == "cpu")
-    return choose(op, target_of(kind, device, dtype) if asks else Target(kind, dtype, frozenset()), shape, backend)
+    target = target_of(kind, device, dtype) if asks else Target(kind, dtype, frozenset())
+    if is_cuda and backend != "torch":
+        tuned.load(device)
+    chosen = choose(op, target, shape, backend)
+    return OnTrial(chosen) if asks and chosen in kernel_backends("cuda") else chosen
+
+
+def forget() -> None:
+    """Makes this process choose again, after new timings. CUDA graphs that are captured stay as they are."""
+    for memory in remembered, target_of, tuned.load:
+        memory.cache_clear()
+    plans.forget()
 
 
 def _while_compiling(op: str, backend: str, x: Tensor) -> str:

@@ -13,7 +13,7 @@ from ..kernels.cpu import linear as numba
 from ..kernels.cpu import onednn
 from ..kernels.layer import Norm
 from ..kernels.reference import qkv as reference
-from .choice import route
+from .choice import OnTrial, route
 from .library import is_observed
 
 Weights = Sequence[Tensor]
@@ -24,9 +24,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None, typed=True)
 def kernels(backend: str, name: str) -> Any:
     """A backend's module of launchers. Those for GPUs cannot be imported everywhere, so each loads on first use."""
+    if isinstance(backend, OnTrial):
+        from . import proofs  # its trials fall back on the ops
+
+        return proofs.launchers(str(backend), name)
     return importlib.import_module(f"..kernels.{'cpu' if backend == 'numba' else backend}.{name}", __package__)
 
 
@@ -38,7 +42,11 @@ def is_strided(weights: Weights) -> bool:
 def _product_route(op: str, backend: str, x: Tensor, weights: Weights, biases: Biases, graphed: bool) -> str:
     if is_observed(x, *weights, *biases) or not (count := x.numel()):
         return "torch"
-    return route(op, backend, x, rows=count // x.shape[-1], strided=is_strided(weights), graphed=graphed)
+    rows, strided = count // x.shape[-1], is_strided(weights)
+    if graphed and rows == 1 and x.is_cuda:  # the one product that a card's table has a say in
+        outputs, width = weights[0].shape
+        return route(op, backend, x, rows=rows, strided=strided, graphed=graphed, width=width, outputs=outputs)
+    return route(op, backend, x, rows=rows, strided=strided, graphed=graphed)
 
 
 def linears(x: Tensor, weights: Weights, biases: Biases, backend: str, graphed: bool = False) -> list[Tensor]:

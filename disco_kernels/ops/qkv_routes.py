@@ -22,14 +22,14 @@ def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epil
         return reference.qkv_steer(x, weights, biases, epilogue)
     if not observed:
         out = Outputs.empty(x, [weight.shape[0] for weight in weights], epilogue.head_dim)
-        _run(chosen, out, x, weights, biases, epilogue, backend)
+        run_on(chosen, out, x, weights, biases, epilogue, backend)
         return out[:3]
     if chosen == "unfused" or (chosen == "op" and backend not in ("cuda", "triton") and needs_gradients(x, *inputs)):
         return steer_and_rotate(reference.project(x, weights, biases), epilogue, backend)
     return _fused_op(backend, x, *weights, *biases, *_flatten(epilogue))
 
 
-def route_of(x: Tensor, weights: Triple, head_dim: int, backend: str) -> str:
+def route_of(x: Tensor, weights: Triple, head_dim: int, backend: str, refused: tuple[str, ...] = ()) -> str:
     batch, tokens, width = x.shape
     packed = x.is_cuda and _packed(weights) is not None
     return route(
@@ -41,16 +41,18 @@ def route_of(x: Tensor, weights: Triple, head_dim: int, backend: str) -> str:
         head_dim=head_dim,
         strided=is_strided(weights),
         packed=packed,
+        outputs=weights[0].shape[0] + 2 * weights[1].shape[0],
+        refused=refused,
     )
 
 
 def qkv_steer_into(
     out: Outputs, x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, backend: str
 ) -> None:
-    _run(route_of(x, weights, epilogue.head_dim, backend), out, x, weights, biases, epilogue, backend)
+    run_on(route_of(x, weights, epilogue.head_dim, backend), out, x, weights, biases, epilogue, backend)
 
 
-def _run(
+def run_on(
     chosen: str, out: Outputs, x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue, backend: str
 ) -> None:
     if out.q.numel() == 0:

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention import Layout
+from ..kernels.capture import CaptureFailed, capture
 from ..kernels.cpu import native
 from ..models.obstacles import machine_obstacles, warn_once
 from ..models.packed import ADDRESSES, Inputs, KeysAndValues, PackedBatch, PackedDecoder, Window, addresses_of
+from ..ops.trials.kernel import NeedsKernel
 from ..steering.spaces import ADDED_SPACES
 from . import graphs
 from .memory import upload
@@ -46,7 +48,7 @@ def decode_step_for(decoder: PackedDecoder) -> Iterator["DecodeStep"]:
         try:
             yield step
         finally:
-            step.cache, step.tables, step.on_cpu = [], {}, None
+            step.cache, step.tables, step.on_cpu, step.ungraphed = [], {}, None, set()
             if key is not None:
                 _KEPT[decoder.decoder] = step
 
@@ -94,6 +96,7 @@ class DecodeStep:
         shape = 1 + any(decoder.sliding), lanes, -(-self.context // PAGE)
         self._pages = torch.zeros(shape, dtype=torch.int32, device=self._device)
         self._replays: dict[tuple[int, tuple[str, ...]], Callable[[], None]] = {}
+        self.ungraphed: set[int] = set()  # buckets that could not be captured in this call
         self._pool_and_stream: Any = None
         if key is not None:
             self._addresses = torch.zeros(decoder.geometry.layers, ADDRESSES, dtype=torch.int64, device=self._device)
@@ -122,15 +125,29 @@ class DecodeStep:
             return self._without_cuda_graph(decoder, rows)
         bucket = next(size for size in BUCKETS if size >= rows)
         added = tuple(space for space in ADDED_SPACES if space in self.tables)  # each costs a launch a layer
-        if (bucket, added) not in self._replays:
-
-            def run() -> None:
-                batch = self._batch(bucket)._replace(addresses=self._addresses, added=added)
-                self._hidden[:bucket] = decoder(batch, self._shape_of_cache, {})
-
-            self._replays[bucket, added] = self._capture(run)
+        if (bucket, added) not in self._replays and not self._record(decoder, rows, bucket, added):
+            return self._without_cuda_graph(decoder, rows)
         self._replays[bucket, added]()
         return self._hidden[:rows]
+
+    def _record(self, decoder: PackedDecoder, rows: int, bucket: int, added: tuple[str, ...]) -> bool:
+        """Whether there is now a graph. Running a step twice, or part of one, only writes the same keys again."""
+
+        def run() -> Tensor:
+            batch = self._batch(bucket)._replace(addresses=self._addresses, added=added)
+            self._hidden[:bucket] = decoder(batch, self._shape_of_cache, {})
+            return self._hidden[:rows]  # idle lanes race for one place in the cache
+
+        if bucket in self.ungraphed:
+            return False
+        try:
+            self._replays[bucket, added] = self._capture(run)
+        except NeedsKernel:  # the kernel's own warning has said why
+            self.ungraphed.add(bucket)
+        except CaptureFailed as error:
+            self.ungraphed, self._pool_and_stream = set(BUCKETS), None
+            graphs.condemn(decoder, error)
+        return bucket not in self.ungraphed
 
     def _without_cuda_graph(self, decoder: PackedDecoder, rows: int) -> Tensor:
         if self.on_cpu is not None and self.on_cpu.rows == rows:
@@ -150,18 +167,7 @@ class DecodeStep:
         layout = Layout(key_count=(positions + 1).int(), block_table=pages[0])
         return PackedBatch(self.tokens[:rows], positions, slots, kv_rows[0], layout, window=window)
 
-    def _capture(self, run: Callable[[], None]) -> Callable[[], None]:
+    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], None]:
         with torch.cuda.device(self._device):
             self._pool_and_stream = self._pool_and_stream or (torch.cuda.graph_pool_handle(), torch.cuda.Stream())
-            pool, stream = self._pool_and_stream
-            stream.wait_stream(torch.cuda.current_stream())
-            try:
-                with torch.cuda.stream(stream):
-                    run()  # compiles the kernels; running a step twice only writes the same keys again
-            finally:
-                stream.synchronize()
-            graph = torch.cuda.CUDAGraph()
-            # Other threads, such as a streamer's reader, may use the GPU meanwhile.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                run()
-        return graph.replay
+            return capture(run, *self._pool_and_stream)

@@ -12,7 +12,7 @@ from ..models.obstacles import Obstacle, machine_obstacles
 from ..models.packable import packing_obstacle
 from ..models.packed import PackedDecoder
 from ..models.patching import borrowed
-from ..ops import attention_routes
+from ..ops import attention_routes, proofs, tuned
 from ..ops.choice import route
 from . import graphs
 
@@ -23,7 +23,7 @@ _NAMES = {
 }  # fmt: skip
 _WHY = {
     "cpu": "Products go to whichever was fastest when this machine timed them.",
-    "cuda": "Kernels are picked for this card from a built-in table, by the number of tokens.",
+    "cuda": "Kernels are picked for this card from {table}, by the number of tokens. Each is checked at first use.",
 }
 
 
@@ -65,9 +65,13 @@ def explain(model: Any, *, quiet: bool = False) -> Explanation:
             step = "layer by layer" if ungraphed else _decode_step(packed)
             routes |= {"Generation": f"the accelerated loop; a step runs {step}", "Scoring": "packed, sharing prefixes"}
         found = (*machine_obstacles(backend, device, dtype), unpackable, ungraphed)
-    reason = _WHY.get(device.type, "This device has no kernels.") if backend == "auto" else f"You chose {backend!r}."
+    tuning = tuned.load(device) if device.type == "cuda" and backend != "torch" else tuned.Loaded()
+    why = _WHY.get(device.type, "This device has no kernels.").format(table=tuning.path or "a built-in table")
+    reason = why if backend == "auto" else f"You chose {backend!r}."
+    obstacles = list({each.cause: each for each in (*found, tuning.obstacle) if each}.values())
+    obstacles += [] if backend == "torch" else proofs.kernel_obstacles(device, dtype)
     name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')} on {device}"
-    explanation = Explanation(name, routes, reason, list({each.cause: each for each in found if each}.values()))
+    explanation = Explanation(name, routes, reason, obstacles)
     if not quiet:
         print(explanation)
     return explanation
@@ -85,6 +89,7 @@ def _decode_step(packed: PackedDecoder) -> str:
 def _op_routes(decoder: Any, backend: str, like: torch.Tensor) -> dict[str, str]:
     geometry, scoring = decoder.disco_state.geometry, attentions_of(decoder)[0].scoring()
     sizes = {"width": geometry.hidden, "head_dim": geometry.head_dim}
+    qkv = sizes | {"outputs": (geometry.heads + 2 * geometry.kv_heads) * geometry.head_dim}
 
     def attention(tokens: int) -> str:
         q, k = (like.new_empty(1, tokens, heads, geometry.head_dim) for heads in (geometry.heads, geometry.kv_heads))
@@ -92,7 +97,7 @@ def _op_routes(decoder: Any, backend: str, like: torch.Tensor) -> dict[str, str]
 
     return {
         "Products": _by_tokens([route("linear", backend, like, rows=n) for n in _TOKENS]),
-        "Projection, steering, RoPE": _by_tokens([route("qkv", backend, like, rows=n, **sizes) for n in _TOKENS]),
+        "Projection, steering, RoPE": _by_tokens([route("qkv", backend, like, rows=n, **qkv) for n in _TOKENS]),
         "Attention": _by_tokens([attention(n) for n in _TOKENS]),
         "Norms and activation": _NAMES[route("norm", backend, like, **sizes)],
     }

@@ -3,15 +3,19 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
+from ..kernels.capture import CaptureFailed
 from ..models.families import attentions_of
-from ..models.obstacles import Obstacle
+from ..models.obstacles import Obstacle, warn_once
 from ..models.packed import PackedDecoder
 from ..models.plain import forward_of, is_original
 from ..ops.choice import route
 from ..ops.library import is_observed
+from ..ops.verdicts import Verdict, in_brief, is_lasting, is_momentary, verdicts_of
 
+_SUBJECT = "CUDA graph of the decode step"
 _MERGE = "Merge adapters into the weights (merge_and_unload), and load the model unquantised."
 
 
@@ -22,7 +26,33 @@ def uses_graphs(device: torch.device) -> bool:
 def graph_obstacle(decoder: PackedDecoder) -> Obstacle | None:
     on_gpu = uses_graphs(decoder.device)
     found = _unknown_state(decoder) if on_gpu else _called_module(decoder)
+    if found is None and on_gpu:
+        return _failed_capture(decoder)
     return found and Obstacle("CUDA graphs" if on_gpu else "decoding in one native call", *found)
+
+
+def condemn(decoder: PackedDecoder, error: CaptureFailed) -> None:
+    """Remembers that this kind of model cannot be captured on this card, unless the trouble will pass."""
+    if not is_momentary(error):
+        failure = str(error) if error.__cause__ is None else f"{error} ({in_brief(error)})"
+        verdicts_of(decoder.device).keep(_question(decoder)._replace(failure=failure, lasting=is_lasting(error)))
+        warn_once(decoder.decoder, [_failed_capture(decoder)])
+
+
+def _failed_capture(decoder: PackedDecoder) -> Obstacle | None:
+    verdicts = verdicts_of(decoder.device)
+    if not any(each.subject == _SUBJECT for each in verdicts.failures(decoder.dtype)):
+        return None
+    verdict = verdicts.find(_question(decoder))
+    return verdict and verdicts.obstacle(verdict)
+
+
+def _question(decoder: PackedDecoder) -> Verdict:
+    """With the code of every module, so that one library's change does not condemn the stock model."""
+    parts = {part for module in decoder.decoder.modules() for part in (type(module), forward_of(module))}
+    names = sorted({f"{getattr(part, '__module__', '')}.{getattr(part, '__qualname__', '')}" for part in parts})
+    setting = transformers.__version__, decoder.state.backend, tuple(decoder.geometry.shape("q")), names
+    return Verdict(_SUBJECT, str(decoder.dtype), repr(setting))
 
 
 def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:

@@ -1,8 +1,8 @@
 """Compiles a source in csrc/ with NVRTC on first use, and launches it on PyTorch's current stream."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +11,7 @@ from cuda.core import launch as launch_kernel
 from torch import Tensor
 
 from .. import plans
-
-_PACKAGE = Path(__file__).parents[2]
-# Inside the package once installed; beside it in a checkout.
-SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+from . import SOURCES
 
 Macros = tuple[tuple[str, int | str], ...]
 
@@ -42,11 +39,22 @@ class _ForeignStream:
         return 0, self._handle
 
 
-@functools.cache
+class _Streams(threading.local):
+    """Each thread's own, because a new thread has no CUDA context until it sets one."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[int, int], Any] = {}
+
+
+_STREAMS = _Streams()
+
+
 def _stream(device_index: int, handle: int) -> Any:
-    device = Device(device_index)
-    device.set_current()
-    return device.create_stream(_ForeignStream(handle))
+    if (stream := _STREAMS.known.get((device_index, handle))) is None:
+        device = Device(device_index)
+        device.set_current()
+        stream = _STREAMS.known[device_index, handle] = device.create_stream(_ForeignStream(handle))
+    return stream
 
 
 def as_integers(arguments: Sequence[Tensor | int | None]) -> list[int]:

@@ -1,6 +1,6 @@
 """Launchers for the attention kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,12 +12,12 @@ from ..attention import MAX_SPLITS, Attention, Layout, Rotary, case_of, count_st
 from ..cards import Card, card_of
 from ..plans import empty, planned
 from ..qkv import broadcast_strides
-from ..tiles import Tile
+from ..tiles import Case, Tile
 from .append_kernel import append_kernel
 from .attention_kernels import attention_kernel, combine_kernel
 from .common import launch
 
-_BOUNDED_CAP = 60.0  # e^60 leaves twelve orders of magnitude for the sum over keys and for the values
+BOUNDED_CAP = 60.0  # e^60 leaves twelve orders of magnitude for the sum over keys and for the values
 _UNLIMITED = 2**30
 
 
@@ -27,8 +27,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, tile: Tile | None =
     card = card_of(q.device)
     heads, head_dim = q.shape[2:]
     group, width = heads // k.shape[2], tiles.padded_width(head_dim)
-    sequences, queries, keys = layout.sizes(q, k)
-    packed = layout.query_starts is not None
+    sequences, queries, _ = layout.sizes(q, k)
     out = empty(q, q.shape)
     if out.numel() == 0 or k.numel() == 0 or sequences * queries == 0:
         return out.zero_()
@@ -39,19 +38,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, tile: Tile | None =
     if tile.load == "tma":
         k_tiles = TensorDescriptor.from_tensor(k.transpose(1, 2), [1, 1, tile.columns, width])
         v_tiles = TensorDescriptor.from_tensor(v.transpose(1, 2), [1, 1, tile.columns, min(width, tile.depth)])
-    pack = group if decoding or packed else 1  # packed segments are mostly far shorter than a tile
-    row_tiles = triton.cdiv(queries * pack, tile.rows)
-    tile_list = layout.tile_list if layout.tile_rows == tile.rows else None
-    programs = (sequences * row_tiles if tile_list is None else len(tile_list)) * (heads // pack)
-    reach = keys if scoring.left < 0 else min(keys, scoring.left + queries)
-    splits = 1 if packed else layout.splits or (_splits(card, programs, reach) if decoding else 1)
+    pack, row_tiles, tile_list, programs, splits = grid_of(q, k, call, case, tile)
     target, log_totals = out, None
     if splits > 1:
         target = empty(q, (*q.shape[:3], splits, head_dim), torch.float32)
         log_totals = empty(q, target.shape[:4], torch.float32)
 
     cap = "none" if not scoring.softcap else "capped"
-    if 0 < scoring.softcap <= _BOUNDED_CAP and q.dtype != torch.float16:  # float16 weights would overflow
+    if 0 < scoring.softcap <= BOUNDED_CAP and q.dtype != torch.float16:  # float16 weights would overflow
         cap = "bounded"
     key_mask = None if layout.key_mask is None else unit_stride(layout.key_mask).view(torch.uint8)
     value_offset = _offset_arguments(offsets.v, offsets.v_mask)
@@ -80,6 +74,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, tile: Tile | None =
             **shape, SPLITS=32 if splits <= 32 else MAX_SPLITS, COLUMNS=64,
         )  # fmt: skip
     return out
+
+
+class Grid(NamedTuple):
+    pack: int  # query heads in a tile
+    row_tiles: int
+    tile_list: Tensor | None
+    programs: int
+    splits: int
+
+
+def grid_of(q: Tensor, k: Tensor, call: Attention, case: Case, tile: Tile) -> Grid:
+    scoring, layout, heads = call.scoring, call.layout, q.shape[2]
+    (sequences, queries, keys), decoding = layout.sizes(q, k), case.kernel == "decode"
+    packed = layout.query_starts is not None
+    pack = heads // k.shape[2] if decoding or packed else 1  # packed segments are mostly far shorter than a tile
+    row_tiles = triton.cdiv(queries * pack, tile.rows)
+    tile_list = layout.tile_list if layout.tile_rows == tile.rows else None
+    programs = (sequences * row_tiles if tile_list is None else len(tile_list)) * (heads // pack)
+    reach = keys if scoring.left < 0 else min(keys, scoring.left + queries)
+    splits = 1 if packed else layout.splits or (_splits(card_of(q.device), programs, reach) if decoding else 1)
+    return Grid(pack, row_tiles, tile_list, programs, splits)
 
 
 def _splits(card: Card, programs: int, keys: int) -> int:

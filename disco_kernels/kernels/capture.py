@@ -1,0 +1,72 @@
+"""Captures a CUDA graph, checks its replay, and leaves the process as it was if the capture fails."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SAME = 0.05  # of a row's norm. A replay runs the same kernels, and a wrong one is off by the whole result
+
+
+class CaptureFailed(RuntimeError):
+    """Work that runs outside a graph could not be captured, or its replay gave another result."""
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """The collector could destroy another graph, which spoils the capture under way."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def capture(run: Callable[[], Tensor], pool: Any, stream: Any) -> Callable[[], None]:
+    """``run`` can be repeated, and fills and returns rows of a buffer that outlives the graph."""
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
+        try:
+            result = run()  # compiles the kernels and proves them
+            expected = result.to(torch.float32, copy=True)
+            result.zero_()
+        finally:
+            stream.synchronize()
+        try:
+            graph = _record(run, pool, stream)
+            graph.replay()
+            differs = bool(((result - expected).norm(dim=-1) > _SAME * expected.norm(dim=-1)).any())
+            differs |= bool((result.isnan() & expected.isfinite()).any())
+        except Exception as error:
+            _recover(pool, stream)
+            raise CaptureFailed("could not be captured") from _first_of(error)
+    if differs:
+        raise CaptureFailed("gave another result when it was replayed")
+    replay: Callable[[], None] = graph.replay
+    return replay
+
+
+def _record(run: Callable[[], object], pool: Any, stream: Any) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    # Other threads, such as a streamer's reader, may use the GPU meanwhile.
+    with collector_paused(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        run()
+    return graph
+
+
+def _first_of(error: BaseException) -> BaseException:
+    """Ending a spoilt capture raises an error of its own, on top of the one that says why."""
+    return error.__context__ if error.__context__ and "previous error during capture" in str(error) else error
+
+
+def _recover(pool: Any, stream: Any) -> None:
+    """Some PyTorch releases leave their allocator and random generator waiting for a failed capture to end."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # where the allocator is not waiting
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with contextlib.suppress(RuntimeError):  # the end of any capture frees the generator
+        _record(lambda: torch.zeros(1, device="cuda"), None, stream)
