@@ -1,16 +1,21 @@
 """Steered attention with FlashAttention 2's argument names, layouts and conventions. See docs/ops.md."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..kernels import explicit_attention
 from ..kernels.attention import MAX_SPLITS, Attention, HeadOffsets, Layout
+from ..kernels.explicit_attention import Extras
 from . import attention_checks as checks
 from . import attention_routes
-from .backends import check_name
+from .backends import check_name, require
 from .checks import as_int, check_shape
 from .library import needs_gradients
+
+Output = Any  # a tensor; or a tuple that begins with it, under ``return_attn_probs`` or ``return_softmax_lse``
 
 
 def flash_attn_func(
@@ -34,13 +39,17 @@ def flash_attn_func(
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = False,
     backend: str = "auto",
-) -> Tensor:
+) -> Output:
     """Attention over ``[batch, tokens, heads, head_dim]``, as if the offsets had been added to ``q`` and ``v``.
 
     Args:
         causal: The last query lines up with the last key. A query that sees no key gives zeros.
         window_size: How many keys before and after its own a query sees; -1 is all.
         softcap: If positive, scores become ``softcap * tanh(scores / softcap)`` before the mask.
+        alibi_slopes: ``[heads]``, or one for each batch row. A score loses its slope times the key's distance.
+        deterministic: Gradients are then the same on every run. The output always is, but for dropout.
+        return_attn_probs: Returns the output, the log-sum-exp ``[batch, heads, queries]``, and the weights. As in
+            FlashAttention, those are empty without dropout, and negative where they were dropped.
         q_offset, v_offset: ``[heads, head_dim]``, or one for each batch row. The value's has the KV heads.
         q_mask, v_mask: bool ``[heads]``, or one for each batch row: the heads that are steered.
         rotary_cos, rotary_sin: ``[positions, rotary_dim // 2]``. They turn ``q_offset`` to the position of each
@@ -50,14 +59,15 @@ def flash_attn_func(
     check_name(backend, attention_routes.BACKENDS)
     checks.check_tensors(q, k, v, 4, 4)
     check_shape("k", k, (q.shape[0], *k.shape[1:]), meaning="q's batch size")
-    _refuse_extras(dropout_p, alibi_slopes, deterministic, return_attn_probs, q, k, v, q_offset, v_offset)
     call = Attention(
         checks.as_scoring(q, softmax_scale, causal, window_size, softcap),
         Layout(),
         checks.as_offsets(q, k, q.shape[0], HeadOffsets(q_offset, v_offset, q_mask, v_mask)),
         checks.as_rotary(q, rotary_cos, rotary_sin, rotary_interleaved, k.shape[1], q_offset is not None),
     )
-    return attention_routes.attend(q, k, v, call, backend).contiguous()
+    extras = checks.as_extras(q, q.shape[0], dropout_p, alibi_slopes, return_attn_probs)
+    results = _attend(q, k, v, call, backend, extras, deterministic, return_attn_probs)
+    return results if return_attn_probs else results[0]
 
 
 def flash_attn_varlen_func(
@@ -86,18 +96,18 @@ def flash_attn_varlen_func(
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = False,
     backend: str = "auto",
-) -> Tensor:
+) -> Output:
     """``flash_attn_func`` over sequences that are packed into ``[tokens, heads, head_dim]``.
 
     Args:
         cu_seqlens_q, cu_seqlens_k: ``[sequences + 1]``: where each sequence starts, then where the last one ends.
         max_seqlen_q, max_seqlen_k: At least the longest sequence's length.
+        return_attn_probs: Here the log-sum-exp is ``[heads, tokens]``.
         block_table: ``[sequences, pages]``. ``k`` and ``v`` are then ``[pages, page_size, heads, head_dim]``.
     """
     check_name(backend, attention_routes.BACKENDS)
     paged = block_table is not None
     checks.check_tensors(q, k, v, 3, 4 if paged else 3)
-    _refuse_extras(dropout_p, alibi_slopes, deterministic, return_attn_probs, q, k, v, q_offset, v_offset)
     if not isinstance(cu_seqlens_q, Tensor) or not isinstance(cu_seqlens_k, Tensor):
         raise TypeError("cu_seqlens_q and cu_seqlens_k must be tensors")
     sequences = max(cu_seqlens_q.numel() - 1, 0)
@@ -121,7 +131,9 @@ def flash_attn_varlen_func(
         checks.as_offsets(q, k, sequences, HeadOffsets(q_offset, v_offset, q_mask, v_mask)),
         checks.as_rotary(q, rotary_cos, rotary_sin, rotary_interleaved, longest_k, q_offset is not None),
     )
-    return attention_routes.attend(q, k, v, call, backend)[0].contiguous()
+    extras = checks.as_extras(q, sequences, dropout_p, alibi_slopes, return_attn_probs)
+    results = _attend(q, k, v, call, backend, extras, deterministic, return_attn_probs)
+    return (results[0][0], results[1][0], results[2]) if return_attn_probs else results[0][0]
 
 
 def flash_attn_with_kvcache(
@@ -150,7 +162,7 @@ def flash_attn_with_kvcache(
     q_mask: Tensor | None = None,
     v_mask: Tensor | None = None,
     backend: str = "auto",
-) -> Tensor:
+) -> Output:
     """``flash_attn_func`` over the filled part of a cache. The cache stays unsteered.
 
     Args:
@@ -164,9 +176,9 @@ def flash_attn_with_kvcache(
         cache_leftpad: Where each sequence's keys begin.
         block_table: ``[batch, pages]``: each sequence's pages, of any size.
         num_splits: How many programs share a sequence's keys; 0 chooses.
+        return_softmax_lse: Returns the output and the log-sum-exp, ``[batch, heads, queries]``.
     """
     check_name(backend, attention_routes.BACKENDS)
-    checks.refuse_unimplemented(alibi_slopes=alibi_slopes is not None, return_softmax_lse=return_softmax_lse)
     checks.check_tensors(q, k_cache, v_cache, 4, 4, ("q", "k_cache", "v_cache"))
     batch = q.shape[0]
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
@@ -200,6 +212,7 @@ def flash_attn_with_kvcache(
     after = before._replace(key_count=before.key_count + new_keys) if new_keys else before
     checks.check_cache_use(q, k_cache, after)
     scoring = checks.as_scoring(q, softmax_scale, causal, window_size, softcap)
+    extras = checks.as_extras(q, batch, 0.0, alibi_slopes, False)
     offsets = checks.as_offsets(q, k_cache, batch, HeadOffsets(q_offset, v_offset, q_mask, v_mask))
     rotary = checks.as_rotary(
         q, rotary_cos, rotary_sin, rotary_interleaved, keys, q_offset is not None or k is not None
@@ -210,18 +223,19 @@ def flash_attn_with_kvcache(
         elif rotary.cos is not None and q_offset is not None and q.shape[1] != new_keys:
             raise ValueError(f"q_offset cannot be placed: there are {q.shape[1]} queries but {new_keys} new keys")
         q = attention_routes.append(q, k, v, k_cache, v_cache, before, rotary, backend)
-    return attention_routes.attend(
-        q, k_cache, v_cache, Attention(scoring, after, offsets, rotary), backend
-    ).contiguous()
+    call = Attention(scoring, after, offsets, rotary)
+    results = _attend(q, k_cache, v_cache, call, backend, extras, False, return_softmax_lse)
+    return results[:2] if return_softmax_lse else results[0]
 
 
-def _refuse_extras(
-    dropout_p: float, alibi_slopes: Tensor | None, deterministic: bool, return_attn_probs: bool, *inputs: Tensor | None
-) -> None:
-    checks.refuse_unimplemented(
-        dropout_p=dropout_p != 0,
-        alibi_slopes=alibi_slopes is not None,
-        return_attn_probs=return_attn_probs,
-        # It is about the backward pass. The forward pass always is deterministic.
-        deterministic=deterministic and needs_gradients(*inputs),
-    )
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, call: Attention, backend: str, extras: Extras, deterministic: bool, with_lse: bool
+) -> tuple[Tensor, ...]:
+    """The output; and after it the log-sum-exp and the weights, if ``with_lse``."""
+    # Only a backward pass can vary from run to run.
+    deterministic = deterministic and needs_gradients(q, k, v, *call.offsets, *call.rotary)
+    if not (extras.dropout_p or extras.alibi_slopes is not None or deterministic or with_lse):
+        return (attention_routes.attend(q, k, v, call, backend).contiguous(),)
+    if not torch.compiler.is_compiling():
+        require(backend, q.device, q.dtype)
+    return explicit_attention.attend(q, k, v, call, extras)

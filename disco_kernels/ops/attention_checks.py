@@ -7,16 +7,20 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention import HeadOffsets, Layout, Rotary, Scoring
+from ..kernels.explicit_attention import Extras
 from ..kernels.reference.attention import spans
 from .checks import as_int, can_read_values, check_alike, check_index, check_shape
 
 MAX_TOKENS = 2**29  # kernels number tokens in 32 bits; addresses are 64
 
 
-def refuse_unimplemented(**given: bool) -> None:
-    for name, is_given in given.items():
-        if is_given:
-            raise NotImplementedError(f"disco_kernels does not implement FlashAttention's {name}")
+def unstacked(name: str, stacked: Tensor, *leading: str) -> tuple[Tensor, ...]:
+    """Views of the parts of "qkv" or "kv"."""
+    check_alike({name: stacked}, dtype=True)
+    if stacked.ndim != len(leading) + 3 or stacked.shape[-3] != len(name):
+        layout = f"[{', '.join(leading)}, {len(name)}, heads, head_dim]"
+        raise ValueError(f"{name} must be {layout}, not {list(stacked.shape)}")
+    return stacked.unbind(-3)
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, q_dims: int, kv_dims: int, names: Sequence[str] = "qkv") -> None:
@@ -44,6 +48,17 @@ def as_scoring(q: Tensor, scale: float | None, causal: bool, window: Sequence[in
     if not isinstance(window, (tuple, list)) or len(window) != 2 or min(window) < -1:
         raise ValueError(f"window_size must be (left, right), with -1 for no limit, not {window!r}")
     return Scoring(float(scale), float(softcap or 0.0), as_int(window[0]), 0 if causal else as_int(window[1]))
+
+
+def as_extras(q: Tensor, sequences: int, dropout_p: float, slopes: Tensor | None, return_attn_probs: bool) -> Extras:
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, not {dropout_p}")
+    if slopes is not None:
+        heads = q.shape[-2]
+        check_alike({"q": q, "alibi_slopes": slopes}, dtype=False)
+        check_shape("alibi_slopes", slopes, (heads,), (sequences, heads), meaning="one for all rows or for each")
+        slopes = slopes.reshape(-1, heads)
+    return Extras(float(dropout_p), slopes, bool(return_attn_probs and dropout_p))
 
 
 def as_offsets(q: Tensor, k: Tensor, sequences: int, given: HeadOffsets) -> HeadOffsets:

@@ -39,8 +39,13 @@ def rotated(x, positions, rotary_cos, rotary_sin, rotary_interleaved=False, **_)
     return y
 
 
-def textbook(q, k, v, dtype, options, sequence=0, positions=None):
-    """One sequence, ``[tokens, heads, head_dim]``, with every step in ``dtype``."""
+def textbook(*arguments):
+    _, weights, v = textbook_parts(*arguments)
+    return torch.einsum("hqk,khd->qhd", weights, v)
+
+
+def textbook_parts(q, k, v, dtype, options, sequence=0, positions=None):
+    """The masked scores, weights and steered values of one sequence, with every step in ``dtype``."""
     q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
     own = torch.arange(len(q), device=q.device) + len(k) - len(q)
 
@@ -63,9 +68,11 @@ def textbook(q, k, v, dtype, options, sequence=0, positions=None):
     left, right = options.get("window_size", (-1, -1))
     right = 0 if options.get("causal") else right
     ahead = torch.arange(len(k), device=q.device) - own[:, None]
+    if (slopes := options.get("alibi_slopes")) is not None:
+        scores = scores - (slopes[sequence] if slopes.ndim == 2 else slopes).to(dtype)[:, None, None] * ahead.abs()
     seen = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
     weights = scores.masked_fill(~seen, torch.finfo(dtype).min).softmax(-1) * seen
-    return torch.einsum("hqk,khd->qhd", weights, v)
+    return scores.masked_fill(~seen, -torch.inf), weights, v
 
 
 def assert_right(out, sequences, options, positions=None):

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import inspect
 import itertools
@@ -27,7 +28,7 @@ from tests.ops.attention_cases import (
 from tests.support import DEVICE, DTYPES, TRITON, assert_same
 
 ops = dk.ops
-has_flash_attn = pytest.mark.skipif(importlib.util.find_spec("flash_attn") is None, reason="needs flash-attn")
+has_flash_attn = pytest.mark.skipif(importlib.util.find_spec("flash_attn_2_cuda") is None, reason="needs flash-attn")
 OURS = ["torch", TRITON, "auto"]
 our_backends = pytest.mark.parametrize("backend", OURS)
 every_backend = pytest.mark.parametrize(
@@ -35,25 +36,40 @@ every_backend = pytest.mark.parametrize(
 )
 
 
+class StandIn:
+    """The flash-attn package as our unsteered reference, with the rules by which FlashAttention 2 reads a window."""
+
+    def __init__(self):
+        self.grouped = []  # for each call, whether it would read a group's keys once
+        for name in "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache":
+            setattr(self, name, functools.partial(self.call, getattr(ops, name)))
+
+    def call(self, function, q, k, v, *, causal, window_size, **options):
+        assert max(window_size) < 2**31
+        pages = 1 if options.get("block_table") is None else options["block_table"].shape[1]
+        queries, keys = options.get("max_seqlen_q", q.shape[1]), options.get("max_seqlen_k", pages * k.shape[1])
+        left, right = (-1 if side >= keys else side for side in window_size)
+        right = 0 if causal and queries > 1 else right
+        self.grouped.append(queries == 1 and left < 0 and right < 0)
+        return function(q, k, v, window_size=(left, keys if right < 0 <= left else right), **options, backend="torch")
+
+
 @pytest.fixture
-def backend(request):
-    """The stand-in is the flash-attn route over our unsteered reference, which checks what that route adds."""
-    if request.param != "stand-in":
-        yield request.param
-        return
-
-    def unsteered(function):
-        return lambda *args, **kwargs: function(*args, **kwargs, backend="torch")
-
-    package = mock.Mock(**{name: unsteered(getattr(ops, name)) for name in ops.__all__ if name.startswith("flash")})
-    sys.modules["flash_attn"], real = package, sys.modules.get("flash_attn")
-    from disco_kernels.kernels import flash_attn as route
-
-    sys.modules.pop("flash_attn") if real is None else sys.modules.update(flash_attn=real)
-    with mock.patch.object(route, "flash_attn", package), mock.patch.object(choice, "require"):
-        yield "flash-attn"
+def stand_in(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", package := StandIn())
+    route = importlib.reload(importlib.import_module("disco_kernels.kernels.flash_attn"))
+    with mock.patch.object(choice, "require"):
+        yield package
     choice.remembered.cache_clear()
     del sys.modules[route.__name__], sys.modules["disco_kernels.kernels"].flash_attn
+
+
+@pytest.fixture
+def backend(request):
+    if request.param != "stand-in":
+        return request.param
+    request.getfixturevalue("stand_in")
+    return "flash-attn"
 
 
 def is_real_flash_attn(backend):
@@ -290,8 +306,30 @@ def test_the_references_memory_is_linear_in_the_length(monkeypatch):
     assert peaks[1] <= 4 * peaks[0]
 
 
+@pytest.mark.parametrize("left", [-1, 3, 8, 2**40])
+@pytest.mark.parametrize("padding", [None, [0, 5]])
+def test_flash_attn_decodes_a_group_together(stand_in, left, padding):
+    q, (k, v) = normal(2, 1, 4, 32), normal(2, 2, 9, 2, 32)
+    options = {"causal": True, "window_size": (left, 0), **random_offsets("each", 2, 4, 2, 32)}
+    if padding:
+        where = {"cache_seqlens": indices([9, 7]), "cache_leftpad": indices(padding)}
+        out = ops.flash_attn_with_kvcache(q, k, v, **where, **options, backend="flash-attn")
+    else:
+        out = ops.flash_attn_func(q, k, v, **options, backend="flash-attn")
+    used = slice(5, 7) if padding else slice(None)
+    assert_right(out, [(q[0], k[0], v[0]), (q[1], k[1, used], v[1, used])], options)
+    assert stand_in.grouped == [True]
+
+
+@pytest.mark.parametrize("window", [(-1, 4), (1, -1), (1, 6), (2**40, 2**40)])
+def test_flash_attn_keeps_a_window_that_is_wider_than_the_keys(stand_in, window):
+    q, (k, v) = normal(1, 12, 2, 32), normal(2, 1, 4, 2, 32)
+    options = {"window_size": window, **random_offsets("shared", 1, 2, 2, 32)}
+    assert_right(ops.flash_attn_func(q, k, v, **options, backend="flash-attn"), [(q[0], k[0], v[0])], options)
+
+
 @has_flash_attn
-@pytest.mark.parametrize("name", ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"])
+@pytest.mark.parametrize("name", [name for name in ops.__all__ if name.startswith("flash")])
 def test_signatures_begin_with_flash_attns(name):
     import flash_attn
 
@@ -309,16 +347,10 @@ def zeros(*shape, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("function", "change", "error", "cause"),
     [
-        ("func", {"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
-        ("func", {"alibi_slopes": zeros(4)}, NotImplementedError, "alibi_slopes"),
-        ("varlen_func", {"return_attn_probs": True}, NotImplementedError, "return_attn_probs"),
-        (
-            "func",
-            {"deterministic": True, "q": zeros(2, 3, 4, 32).requires_grad_()},
-            NotImplementedError,
-            "deterministic",
-        ),
-        ("with_kvcache", {"return_softmax_lse": True}, NotImplementedError, "return_softmax_lse"),
+        ("func", {"dropout_p": 1.0}, ValueError, "dropout_p"),
+        ("func", {"dropout_p": 0.1, "backend": "flash-attn"}, ops.BackendUnavailable, "on a CUDA GPU"),
+        ("varlen_func", {"alibi_slopes": [0.5] * 4}, TypeError, "alibi_slopes must be a tensor"),
+        ("with_kvcache", {"alibi_slopes": zeros(2)}, ValueError, "alibi_slopes has the shape"),
         ("func", {"q": zeros(2, 3, 3, 32)}, ValueError, "3 heads are not a multiple"),
         ("func", {"q": zeros(2, 3, 4, 16)}, ValueError, "width 16"),
         ("func", {"q": zeros(1, 3, 4, 32)}, ValueError, "batch size"),
