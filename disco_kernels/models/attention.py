@@ -11,7 +11,7 @@ from ..kernels.attention import Attention, Layout, Scoring
 from ..kernels.reference import dense_attention as reference
 from ..ops import attention_routes
 from . import decoder_hooks
-from .families import CACHE_ARGUMENT, FAMILIES, is_causal
+from .families import CACHE_ARGUMENT, FAMILIES, family_of, is_causal
 from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import Keys, keys_by_layer
 from .plain import innermost_forward, is_original
@@ -41,15 +41,21 @@ class SteeredAttention(SteeredProjection):
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if "disco_hooks" in self.__dict__:  # see foreign_attention
-            cache = {} if past_key_values is None else {CACHE_ARGUMENT: past_key_values}
-            return super().forward(hidden_states, position_embeddings, attention_mask, **cache, **kwargs)
-        cache, stand_ins = kwargs.pop(CACHE_ARGUMENT, past_key_values), self.stand_ins()
-        position, current = self.disco_position, kwargs.pop(KEYWORD, None)
+            return super().forward(
+                hidden_states, position_embeddings, attention_mask, **_named(past_key_values), **kwargs
+            )
+        cache, current = kwargs.pop(CACHE_ARGUMENT, past_key_values), kwargs.pop(KEYWORD, None)
         if current is not None:
+            position = self.disco_position
             keys = current.keys[position] if current.keys and decoder_hooks.is_placeholder(attention_mask) else None
         else:
-            current = self.pass_alone(hidden_states, attention_mask, cache, kwargs)
-            keys = self._keys_alone(hidden_states, attention_mask, cache, kwargs)
+            current = SteeredAttention.pass_alone(self, hidden_states, attention_mask, cache, kwargs)
+            if current is None:  # another thread has just unpatched the model
+                return family_of(self).attention.forward(
+                    self, hidden_states, position_embeddings, attention_mask, **_named(cache), **kwargs
+                )
+            position, keys = self.disco_position, self._keys_alone(hidden_states, attention_mask, cache, kwargs)
+        stand_ins = self.stand_ins()
 
         def mix(x: Tensor) -> tuple[Tensor, Tensor | None]:
             q, k, v = self.project(
@@ -70,15 +76,19 @@ class SteeredAttention(SteeredProjection):
         heads = current.at("head_out", position, heads.flatten(2))
         return current.at("attn_out", position, stand_ins.linear(self._modules["o_proj"], heads)), weights
 
-    def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass:
-        """The steering for a call that did not come through the decoder's hook."""
-        state, numbers = self.disco_state, None
-        if (block := state.block) is None:
-            return ForwardPass({}, None)
+    def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass | None:
+        """The steering for a call that did not come through the decoder's hook. None if the module is not patched."""
+        state, hold = decoder_hooks.held_state(self)
+        if state is None:
+            return None
+        entry, numbers = decoder_hooks.entry_of_layer(state), None
+        if entry is None or (block := entry.block) is None:
+            return decoder_hooks.CallersPass({}, None, hold=hold)
         if block.start is not None:
             past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
             numbers = decoder_hooks.token_numbers(x.shape[1], past, mask, kwargs.get("position_ids"), x.device)
-        return ForwardPass(*block.select(x.shape[0], numbers, x.device), mesh=state.mesh, backend=state.backend)
+        tables, slots = block.select(x.shape[0], numbers, x.device, entry.repeats)
+        return decoder_hooks.CallersPass(tables, slots, mesh=state.mesh, backend=state.backend, hold=hold)
 
     def _keys_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> Keys | None:
         if mask is not None or not self._is_causal(kwargs) or not decoder_hooks.replaces_attention(self.config):
@@ -141,6 +151,10 @@ class SteeredAttention(SteeredProjection):
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         out, weights = function(self, q, k, v, mask, dropout=dropout, scaling=scoring.scale, **kwargs)
         return out, weights
+
+
+def _named(cache: Any) -> dict[str, Any]:
+    return {} if cache is None else {CACHE_ARGUMENT: cache}
 
 
 def _is_dense(mask: Any, config: Any) -> bool:
