@@ -59,8 +59,6 @@ def _sweep(
         key = block * KEYS + tl.arange(0, KEYS)
         if MASKED:
             filled = (key >= tile_low) & (key < tile_high)
-            if key_mask is not None:  # its values are not loaded either: NaN times a weight of 0 is NaN
-                filled = tl.load(key_mask + key, mask=filled, other=0) != 0
         else:
             filled = tl.full((KEYS,), True, tl.int1)
 
@@ -88,6 +86,7 @@ def _sweep(
         if MASKED:
             seen = (key[None, :] >= low[:, None]) & (key[None, :] < high[:, None])
             if key_mask is not None:
+                filled = tl.load(key_mask + key, mask=filled, other=0) != 0  # NaN at a weight of 0 would give NaN
                 seen = seen & filled[None, :]
             scores = tl.where(seen, scores, float("-inf"))
         if CAP == "bounded":
@@ -247,10 +246,12 @@ def attention_kernel(
         state = _sweep(
             state, tile, source, bounds, factors, inside, inner_count, 0, 0, KEYS, DIM, PAGE, CAP, False, TMA
         )
-    # TMA cannot mask, and a garbage value would spoil the sum even at a weight of 0.
+    # TMA cannot mask, and a garbage value would spoil the sum even at a weight of 0. Pointers take more registers,
+    # so they load a TMA tile's edges in half blocks.
+    CUTS: tl.constexpr = 2 if TMA and PADDED else 1
     weighted, total, top = _sweep(
-        state, tile, source, bounds, factors, first, last - first - inner_count, inside - first, inner_count,
-        KEYS, DIM, PAGE, CAP, True, TMA and not PADDED,
+        state, tile, source, bounds, factors, first * CUTS, (last - first - inner_count) * CUTS,
+        (inside - first) * CUTS, inner_count * CUTS, KEYS // CUTS, DIM, PAGE, CAP, True, TMA and not PADDED,
     )  # fmt: skip
 
     sees = total != 0

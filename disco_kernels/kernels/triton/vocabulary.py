@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -17,6 +18,7 @@ from .vocabulary_kernels import gradient_kernel, summary_kernel
 
 _GROUP = 8  # tiles of rows that run together: 7 MB of Gemma 2 9B's states
 _STRETCHES = 32  # longer ones admit fewer candidates to the lists, and shorter ones leave less of a last wave idle
+_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 def case_of(x: Tensor, weight: Tensor, top_k: int, target: Tensor | None) -> Case:
@@ -41,7 +43,7 @@ def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Ti
         head.scale, None if target is None else target.contiguous(), sums, top_logits, top_tokens,
         rows, 1 if target is None else len(target), span, stretches, top_k,
         1 / (head.softcap or 1.0), float(head.power) * (head.softcap or 1.0),
-        VOCABULARY=vocabulary, HIDDEN=hidden, CAPPED=bool(head.softcap),
+        VOCABULARY=vocabulary, HIDDEN=hidden, DTYPE=_DTYPES[x.dtype], CAPPED=bool(head.softcap),
         TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         GROUP=_GROUP, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from .common import INTERPRETED, LOG2_E, dot, narrow, tanh
 
@@ -9,9 +10,12 @@ LOWEST = tl.constexpr(-1e30)  # finite, so that its product with a weight of 0 i
 
 
 @triton.jit
-def _exact_tanh(x: tl.tensor) -> tl.tensor:
+def _close_tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """These logits are compared with PyTorch's, and a cap of 30 would turn the fast tanh's error into 0.015 nats."""
-    return tanh(x, tl.float32)
+    if INTERPRETED or dtype == tl.float32:
+        return tanh(x, tl.float32)
+    else:  # a logit needs only a small absolute error, and this has no branch
+        return 1 - libdevice.fast_dividef(2.0, tl.exp2(x * (2 * LOG2_E)) + 1)
 
 
 @triton.jit
@@ -68,7 +72,7 @@ def summary_kernel(
     x: tl.tensor, weight: tl.tensor, x_stride: int, weight_stride: int, scale: tl.tensor, target: tl.tensor,
     sums: tl.tensor, top_logits: tl.tensor, top_tokens: tl.tensor,
     rows: int, period: int, span: int, stretches: int, top_k: int, inner: float, outer: float,
-    VOCABULARY: tl.constexpr, HIDDEN: tl.constexpr, CAPPED: tl.constexpr, TOP: tl.constexpr,
+    VOCABULARY: tl.constexpr, HIDDEN: tl.constexpr, DTYPE: tl.constexpr, CAPPED: tl.constexpr, TOP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program reduces ``ROWS`` rows over one stretch of ``span`` tokens."""
@@ -76,7 +80,6 @@ def summary_kernel(
     group, within = tl.program_id(0) // (GROUP * stretches), tl.program_id(0) % (GROUP * stretches)
     size = tl.minimum(GROUP, tl.cdiv(rows, ROWS) - group * GROUP)
     first_row, stretch = (group * GROUP + within % size) * ROWS, within // size
-    row = tl.minimum(first_row + tl.arange(0, ROWS), rows - 1)
 
     peak = tl.full((ROWS,), LOWEST, tl.float32)
     total, moment = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -86,8 +89,10 @@ def summary_kernel(
         best = tl.where(place < top_k, LOWEST, -LOWEST) + tl.zeros((ROWS, TOP), tl.float32)
         best_tokens = tl.zeros((ROWS, TOP), tl.int32)
 
-    for tile in range(tl.cdiv(tl.minimum(span, VOCABULARY - stretch * span), COLUMNS)):
+    # Addresses that are hoisted out of this loop spill on Ampere. The minimum with 0 adds nothing, but keeps them in it.
+    for tile in tl.range(tl.cdiv(tl.minimum(span, VOCABULARY - stretch * span), COLUMNS), disable_licm=True):
         first_token = stretch * span + tile * COLUMNS
+        row = tl.minimum(first_row + tl.minimum(first_token, 0) + tl.arange(0, ROWS), rows - 1)
         first_token = tl.multiple_of(first_token, COLUMNS)
         token = first_token + tl.arange(0, COLUMNS)
         inside = tl.full((1, COLUMNS), True, tl.int1)
@@ -97,7 +102,7 @@ def summary_kernel(
         if scale is not None:
             z *= tl.load(scale + token)[None, :]
         if CAPPED:
-            z = _exact_tanh(z * inner)
+            z = _close_tanh(z * inner, DTYPE)
         z = tl.where(inside, z * outer, LOWEST)
 
         if target is not None:
@@ -114,8 +119,8 @@ def summary_kernel(
         if TOP > 0:
             best, best_tokens = _admit(z, tile_peak, first_token, best, best_tokens)
 
-    real = first_row + tl.arange(0, ROWS) < rows
-    part = row.to(tl.int64) * stretches + stretch
+    row = first_row + tl.arange(0, ROWS)
+    real, part = row < rows, row.to(tl.int64) * stretches + stretch
     tl.store(sums + part * 4, peak, mask=real)
     tl.store(sums + part * 4 + 1, total, mask=real)
     tl.store(sums + part * 4 + 2, moment, mask=real)
@@ -132,7 +137,7 @@ def _logits(
 ) -> tl.tensor:
     z = tl.load(products + token, mask=token < VOCABULARY, other=0.0).to(tl.float32)
     if CAPPED:
-        z = softcap * _exact_tanh(z * (1 / softcap))
+        z = softcap * _close_tanh(z * (1 / softcap), products.dtype.element_ty)
     return tl.where(token < VOCABULARY, z, LOWEST)
 
 
