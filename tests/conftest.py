@@ -57,6 +57,15 @@ def threads(request):
 
 
 @pytest.fixture
+def card(monkeypatch, tmp_path):
+    """A card on which nothing has been proven or tuned. Yields its cache folder."""
+    pytest.importorskip("triton")
+    from tests.card import set_up
+
+    yield from set_up(monkeypatch, tmp_path)
+
+
+@pytest.fixture
 def no_grad():
     with torch.no_grad():
         yield

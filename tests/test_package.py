@@ -1,10 +1,13 @@
+import importlib.metadata
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,6 +31,19 @@ print("works")
 
 def test_works_without_triton_and_cuda_core():
     assert subprocess.check_output([sys.executable, "-c", WITHOUT_KERNEL_LIBRARIES], cwd=ROOT, text=True) == "works\n"
+
+
+def test_every_cuda_bindings_that_may_be_installed_suits_cuda_core():
+    pytest.importorskip("cuda.core")
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    (ours,), theirs = (
+        [each.specifier for each in map(Requirement, listed) if each.name == "cuda-bindings" and each.specifier]
+        for listed in (declared, importlib.metadata.requires("cuda-core"))
+    )
+    releases = [f"{major}.{minor}.{patch}" for major in (12, 13, 14) for minor in range(10) for patch in range(10)]
+    allowed = list(ours.filter(releases))
+    assert {release[:2] for release in allowed} == {"12", "13"}
+    assert all(any(release in each for each in theirs) for release in allowed)
 
 
 def test_a_wheel_built_from_the_sdist_holds_the_cuda_sources(tmp_path):

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         nargs="+",
-        help="names or folders, of which only the configuration is read (default: llama-8b gemma-9b, which are built in)",
+        help="names or folders; only the configuration is read (default: llama-8b gemma-9b, which are built in)",
     )
     parser.add_argument("--seconds", type=float, help="begin nothing more on a card after this long (default: 270)")
     add_json_argument(parser)
@@ -55,7 +55,9 @@ def _on_card(options: argparse.Namespace, device: torch.device, dtype: torch.dty
     seconds = tuner.SECONDS if options.seconds is None else options.seconds
     path, outcomes, unfinished = tuner.tune_card(device, dtype, models, seconds)
     if options.json:
-        print(json.dumps({"path": str(path), "outcomes": [each._asdict() for each in outcomes], "unfinished": unfinished}))
+        print(
+            json.dumps({"path": str(path), "outcomes": [each._asdict() for each in outcomes], "unfinished": unfinished})
+        )
         return 0
     rows, out = [("model", "op", "rows", "winner", "µs", "untuned µs")], console()
     for each in outcomes:
@@ -67,6 +69,8 @@ def _on_card(options: argparse.Namespace, device: torch.device, dtype: torch.dty
         for way, reason in each.rejected.items():
             out.print(f"Rejected for {each.model}, {each.op}, {each.rows} rows: {way} {reason}.", soft_wrap=True)
     if unfinished:
-        out.print(f"Time or memory ran out for {unfinished} cases. Compiled kernels are kept, so a new run goes further.")
+        out.print(
+            f"Time or memory ran out for {unfinished} cases. Compiled kernels are kept, so a new run goes further."
+        )
     out.print(f"The winners are in {path}." if outcomes else "Nothing was stored.", soft_wrap=True)
     return 0

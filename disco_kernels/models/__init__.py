@@ -1,7 +1,7 @@
 """Attention modules, patching and steering: the only code that knows a model's insides."""
 
-from .exports import export
 from ..ops.slow_paths import SlowPathWarning
+from .exports import export
 from .patching import patch, unpatch
 from .steer import Live
 

@@ -33,11 +33,11 @@ def route_of(op: str, q: Tensor, k: Tensor, v: Tensor, call: Attention, backend:
     plain = q.is_cuda and queries > 1 and not call.is_steered and is_plain_causal(q, k, call.scoring, call.layout)
     return route(
         op, backend, q, rows=queries, head_dim=q.shape[-1], key_bits=keys.bit_length(), ragged=call.layout.is_ragged,
-        plain_causal=plain, fits_cudnn=plain and _fits_cudnn(q, k, v),
+        plain_causal=plain, fits_cudnn=plain and fits_cudnn(q, k, v),
     )  # fmt: skip
 
 
-def _fits_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def fits_cudnn(q: Tensor, k: Tensor, v: Tensor) -> bool:
     heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
     arguments: list[Any] = [*heads_first, None, 0.0, True, q.shape[2] != k.shape[2]]  # mask, dropout, causal, GQA
     return torch.backends.cuda.can_use_cudnn_attention(torch.backends.cuda.SDPAParams(*arguments))

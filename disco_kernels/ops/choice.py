@@ -72,7 +72,7 @@ class Shape(NamedTuple):
 
 
 def choose(op: str, target: Target, shape: Shape, backend: str = "auto") -> str:
-    """Reads only the card's tables. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
+    """Runs nothing. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
     if shape.observed and op not in _DIFFERENTIABLE:
         return "torch"
     if op == "gate" and target.kind == "cuda" and shape.rows <= 128 and not shape.graphed:

@@ -84,7 +84,11 @@ def contests(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator
     yield from (functools.partial(make.qkv, tokens) for tokens in few)
     yield from (functools.partial(make.decode, page) for page in (PAGE, 0))
     if not obstacle("cuda", device, dtype):
-        shapes = (sizes.hidden, sizes.heads * sizes.head_dim), (sizes.hidden, sizes.mlp), (sizes.vocabulary, sizes.hidden)
+        shapes = (
+            (sizes.hidden, sizes.heads * sizes.head_dim),
+            (sizes.hidden, sizes.mlp),
+            (sizes.vocabulary, sizes.hidden),
+        )
         yield from (functools.partial(make.linear, *shape) for shape in dict.fromkeys(shapes))
         yield make.gated
     yield from (functools.partial(make.prefill, tokens, page) for page in (0, PAGE) for tokens in PROMPT_TOKENS)
@@ -184,7 +188,10 @@ class _Maker:
     def summary(self, rows: int, top_k: int) -> Contest:
         x, weight = self._normal(rows, self._sizes.hidden), self._weight(self._sizes.vocabulary, self._sizes.hidden)
         case = kernels("triton", "vocabulary").case_of(x, weight, top_k, None)
-        arguments, ways = (x, Head(weight, self._sizes.final_softcap), top_k, None), self._tiled(vocabulary.SUMMARY, case)
+        arguments, ways = (
+            (x, Head(weight, self._sizes.final_softcap), top_k, None),
+            self._tiled(vocabulary.SUMMARY, case),
+        )
         scope = "width", "outputs", "aligned", "lists"
         return Contest(vocabulary.SUMMARY, arguments, case, ways, scope, _up_to(rows, SUMMARY_ROWS, rows))
 

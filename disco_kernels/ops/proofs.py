@@ -73,7 +73,9 @@ def _guard(kernel: Kernel, launch: Callable[[], Any], arguments: tuple[Any, ...]
     return result
 
 
-def prove(kernel: Kernel, arguments: tuple[Any, ...], tile: Tile | None = None, candidate: bool = False) -> Verdict | None:
+def prove(
+    kernel: Kernel, arguments: tuple[Any, ...], tile: Tile | None = None, candidate: bool = False
+) -> Verdict | None:
     """The verdict on the configuration that such a call launches, or None if there can be none just now.
 
     A ``candidate`` is not what "auto" chose, so its failure is not one of the card's obstacles.

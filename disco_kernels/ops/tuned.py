@@ -1,4 +1,4 @@
-"""The file that ``disco-kernels tune`` leaves for a card: a table as the built-in ones are, and what it is valid for."""
+"""The file that ``disco-kernels tune`` leaves for a card: a table like the built-in ones, and what it is valid for."""
 
 import functools
 import json

@@ -85,7 +85,9 @@ def tune_card(
     try:
         lock = FileLock(path.with_suffix(".lock"), timeout=0).acquire()
     except Timeout:
-        raise RuntimeError("another process is tuning this kind of card, and each would spoil the other's times") from None
+        raise RuntimeError(
+            "another process is tuning this kind of card, and each would spoil the other's times"
+        ) from None
     with lock, torch.autocast(device.type, enabled=False):
         try:
             choice.forget()

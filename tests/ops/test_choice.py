@@ -5,16 +5,17 @@ import time
 import pytest
 import torch
 
+from disco_kernels.kernels.cards import A100, H100
 from disco_kernels.ops import BackendUnavailable, calibration, choice
 from disco_kernels.ops.calibration import Calibration
 from disco_kernels.ops.choice import OPS, Shape, Target, choose
 
 GPU, CPU = frozenset({"triton", "cuda"}), frozenset({"numba", "onednn"})
 TARGETS = {
-    "H100": Target("cuda", torch.bfloat16, GPU, has_tma=True),
-    "A100": Target("cuda", torch.bfloat16, GPU),
-    "A100, float32": Target("cuda", torch.float32, GPU),
-    "A100, no NVRTC": Target("cuda", torch.bfloat16, frozenset({"triton"})),
+    "H100": Target("cuda", torch.bfloat16, GPU, H100),
+    "A100": Target("cuda", torch.bfloat16, GPU, A100),
+    "A100, float32": Target("cuda", torch.float32, GPU, A100),
+    "A100, no NVRTC": Target("cuda", torch.bfloat16, frozenset({"triton"}), A100),
     "T4": Target("cuda", torch.float16, frozenset()),
     "CPU": Target("cpu", torch.bfloat16, CPU, timed=Calibration(((1, "numba"), (256, "numba")), "numba")),
     "CPU, matrix unit": Target(
@@ -25,13 +26,15 @@ TARGETS = {
 }
 PLAIN = {"plain_causal": True, "fits_cudnn": True}
 TABLE = [
-    ("qkv", "H100", {}, {1: "cuda", 2: "cuda", 3: "triton", 512: "triton", 8192: "triton"}),
-    ("qkv", "H100", {"packed": True}, {128: "triton", 129: "unfused", 1024: "unfused", 1025: "triton"}),
+    ("qkv", "H100", {}, {1: "cuda", 2: "cuda", 3: "triton", 256: "triton", 512: "unfused", 8192: "triton"}),
+    ("qkv", "H100", {"packed": True}, {128: "triton", 129: "unfused", 1024: "unfused", 2048: "triton"}),
     ("qkv", "H100", {"head_dim": 96}, {128: "triton", 129: "unfused"}),
     ("qkv", "H100", {"strided": True}, {1: "unfused"}),
     ("qkv", "H100", {"observed": True}, {1: "unfused", 512: "unfused"}),
     ("qkv", "A100", {}, {2: "cuda", 128: "triton", 129: "unfused"}),
     ("qkv", "A100, float32", {}, {4: "cuda", 5: "unfused"}),
+    ("qkv", "A100", {"refused": ("cuda",)}, {1: "triton"}),
+    ("qkv", "A100", {"refused": ("cuda", "triton")}, {1: "unfused"}),
     ("qkv", "A100, no NVRTC", {}, {1: "triton"}),
     ("qkv", "CPU", {}, {1: "unfused", 512: "unfused"}),
     ("linear", "A100", {"graphed": True}, {1: "cuda", 2: "torch"}),
@@ -70,7 +73,7 @@ TABLE = [
 
 
 def shape(**fields):
-    return Shape(**{"width": 4096, "head_dim": 128} | fields)
+    return Shape(**{"width": 4096, "head_dim": 128, "outputs": 6144} | fields)
 
 
 @pytest.mark.parametrize(("op", "target", "fields", "expected"), TABLE)
@@ -87,7 +90,7 @@ def test_where_everything_runs_on_pytorch(target, fields, backend):
 
 
 def test_a_named_backend_runs_its_ops_or_raises_and_leaves_the_rest_to_auto():
-    h100, many = TARGETS["H100"], shape(rows=512, **PLAIN)
+    h100, many = TARGETS["H100"], shape(rows=2048, **PLAIN)
     assert [choose(op, h100, many, "cuda") for op in ("qkv", "attention")] == ["cuda", "cudnn"]
     assert [choose(op, h100, many, "flash-attn") for op in ("qkv", "attention")] == ["triton", "flash-attn"]
     assert choose("linear", TARGETS["CPU, matrix unit"], many, "numba") == "numba"

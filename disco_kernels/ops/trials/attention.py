@@ -104,7 +104,9 @@ def _attended(launcher: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, 
     if call.layout.addresses is None:
         return [launcher(q, k, v, call).flatten(0, 1).flatten(1)]
     layout = call.layout._replace(addresses=addresses_of(None, None, None, k, v, device=q.device))
-    return [launcher(q, torch.zeros_like(k), torch.zeros_like(v), call._replace(layout=layout)).flatten(0, 1).flatten(1)]
+    return [
+        launcher(q, torch.zeros_like(k), torch.zeros_like(v), call._replace(layout=layout)).flatten(0, 1).flatten(1)
+    ]
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:

@@ -34,12 +34,10 @@ def _sample_epilogue(draw: Draw, batch: int, tokens: int, epilogue: Epilogue, ou
     q, k, v = (draw.like(table, _SLOTS, count, head_dim) for table, count in zip(tables, counts, strict=True))
     slots = [[(1 + row + token) % (_SLOTS + 1) - 1 for token in range(tokens)] for row in range(batch)]
     cached = (batch, tokens) if out.kv_rows is None else (rows + 2, 1)
-    return Epilogue(head_dim, cos, sin, (q, k, v), draw.listed(epilogue.slots, slots)), Outputs(
-        draw.like(out.q, batch, tokens, heads, head_dim),
-        *(draw.like(out.k, *cached, kv_heads, head_dim) for _ in "kv"),
-        kv_rows=draw.listed(out.kv_rows, list(range(rows, 0, -1))),
-        addresses=out.addresses,
-    )
+    keys, values = draw.like(out.k, 2, *cached, kv_heads, head_dim)
+    kv_rows = draw.listed(out.kv_rows, list(range(rows, 0, -1)))
+    out = Outputs(draw.like(out.q, batch, tokens, heads, head_dim), keys, values, kv_rows, out.addresses)
+    return Epilogue(head_dim, cos, sin, (q, k, v), draw.listed(epilogue.slots, slots)), out
 
 
 def _filled(launch: Callable[[Epilogue, Outputs], object], epilogue: Epilogue, out: Outputs) -> list[Tensor]:
