@@ -1,6 +1,8 @@
 """Steered attention, against FlexAttention, cuDNN and the memory's limit."""
 
-import importlib.util
+import functools
+import importlib.metadata
+import warnings
 
 import pytest
 import torch
@@ -10,11 +12,35 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import disco_kernels as dk
 from benchmarks.peers import DEVICE, DTYPE, DTYPE_NAME, ON_GPU, SHAPES, UNTUNED
+from disco_kernels.ops.backends import obstacle
 from disco_kernels.ops.selfcheck import attention_inputs, eager_attention
 
 SOFTCAPS = {name: 50.0 for name in SHAPES if "gemma" in name}
 UNSTEERED = {"q_offset": None, "v_offset": None}
-BACKENDS = ["auto", "triton"] + ["flash-attn"] * (importlib.util.find_spec("flash_attn") is not None)
+BACKENDS = ["auto", "triton"] + ["flash-attn"] * (not obstacle("flash-attn", DEVICE, DTYPE))
+
+
+def that_run(peers):
+    """A peer that this card cannot run, such as cuDNN with heads of 256 on Ampere, is left out with a warning."""
+    working = {}
+    for name, run in peers.items():
+        try:
+            run()
+            working[name] = run
+        except Exception as error:  # each library refuses in a way of its own
+            warnings.warn(f"{name} was left out: {str(error)[:300]}", stacklevel=1)
+    return working
+
+
+def flash_attn_4(q, k, v, **options):
+    """Its contender, if it is installed."""
+
+    def run():
+        from flash_attn.cute import flash_attn_func
+
+        return flash_attn_func(q, k, v, **options)
+
+    return {"flash-attn-4": run} if any(importlib.metadata.distributions(name="flash-attn-4")) else {}
 
 
 @pytest.mark.gpu
@@ -24,7 +50,7 @@ def test_prefill(race, name, batch, tokens):
     shape, cap = SHAPES[name], SOFTCAPS.get(name, 0.0)
     inputs = attention_inputs(shape, batch, tokens, tokens, cap, DEVICE, DTYPE)
     q, k, v = (inputs[part].transpose(1, 2).contiguous() for part in "qkv")
-    causal = create_block_mask(lambda b, h, i, j: i >= j, None, None, tokens, tokens, device=DEVICE)
+    causal = functools.cache(lambda: create_block_mask(lambda b, h, i, j: i >= j, None, None, tokens, tokens, DEVICE))
     capped = (lambda score, *_: cap * torch.tanh(score / cap)) if cap else None
     flex = torch.compile(flex_attention, dynamic=False)
 
@@ -34,11 +60,12 @@ def test_prefill(race, name, batch, tokens):
 
     contenders = {b: lambda b=b: dk.ops.flash_attn_func(**inputs | UNSTEERED, backend=b) for b in BACKENDS}
     contenders["triton with offsets"] = lambda: dk.ops.flash_attn_func(**inputs, backend="triton")
-    contenders["FlexAttention"] = lambda: flex(q, k, v, score_mod=capped, block_mask=causal, enable_gqa=True)
-    contenders["cuDNN, no cap" if cap else "cuDNN"] = cudnn
+    peers = flash_attn_4(*(inputs[part] for part in "qkv"), causal=True, softcap=cap)
+    peers["FlexAttention"] = lambda: flex(q, k, v, score_mod=capped, block_mask=causal(), enable_gqa=True)
+    peers["cuDNN, no cap" if cap else "cuDNN"] = cudnn
     operations = 2 * batch * shape.heads * tokens**2 * shape.head_dim
     race(
-        contenders,
+        contenders | that_run(peers),
         note=lambda seconds: f"{operations / seconds / 1e12:.0f} TFLOP/s",
         beside=("triton", "cuDNN, no cap"),
     )
@@ -62,6 +89,7 @@ def test_decode(race, name, batch, tokens):
         pages = {name: inputs[name].view(-1, 64, *k.shape[2:]) for name in ("k_cache", "v_cache")}
         table = torch.randperm(batch * tokens // 64, device=DEVICE).int().view(batch, -1)
         contenders["triton, paged"] = lambda: attend(**inputs | pages | UNSTEERED, block_table=table, backend="triton")
+    contenders |= that_run(flash_attn_4(inputs["q"], k, v, softcap=inputs["softcap"], num_splits=0))
     contenders["reading the same bytes"] = same_bytes.sum
     race(
         contenders, note=lambda seconds: f"{same_bytes.nbytes / seconds / 1e12:.2f} TB/s", beside=("triton", "reading")

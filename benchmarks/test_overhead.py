@@ -52,18 +52,18 @@ def test_prefill(race, name, tokens):
 @pytest.mark.parametrize("context", [1, 512, 32768])
 @pytest.mark.parametrize("name", MODELS)
 def test_decode(race, name, context):
-    """One step behind a cache, which is put back each time."""
+    """One step behind a cache, which is then put back: Gemma's grows to 11 GB, and there are six contenders."""
     model, token, caches = load(name, None if ON_GPU or context <= 512 else 4), prompts(1, 1), {}
     shape = 1, model.config.num_key_value_heads, context, model.config.head_dim
     keys = torch.randn(shape, device=DEVICE, dtype=DTYPE)
 
     def step(each):
-        if each not in caches:  # the block must have seen it while it was empty
+        if each not in caches:  # the block must see it while it is empty, which the untimed first call does
             caches[each] = DynamicCache()
-            each.model(token, None, None, caches[each])
+            step(each)
+        each.model(token, None, None, caches[each])
         for layer in caches[each].layers:
             layer.keys = layer.values = keys
-        each.model(token, None, None, caches[each])
 
     compare(race, model, step)
 
