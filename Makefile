@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 # The oldest supported releases, laid over the environment.
 OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-oldest test-install lint bench sanitize
+.PHONY: demo test test-oldest test-install lint bench gpu sanitize
 
 demo: $(VENV)/.core
 	$(BIN)/disco-kernels demo
@@ -31,6 +31,10 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(INSTALL) --no-deps steering-vectors
 	$(BIN)/pytest benchmarks $(ARGS)
+
+# In the environment that it finds: a borrowed GPU machine may have no network.
+gpu:
+	$(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_run $(ARGS)
 
 # Without the caching allocator, a stray access cannot land in a neighbouring tensor unnoticed.
 sanitize: $(VENV)/.dev

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 
+from benchmarks.gpu_run.machine import is_real_gpu
 from benchmarks.peers import DEVICE, DTYPE_NAME
 from benchmarks.publish import RESULTS, publish
 from benchmarks.steps import StepRace
@@ -27,6 +28,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("record") and config.getoption("smoke"):
         raise pytest.UsageError("--smoke has too few rounds for --record")
+    if config.getoption("record") and DEVICE.type == "cuda" and not is_real_gpu():
+        raise pytest.UsageError("this GPU is a stand-in, so --record would keep figures that measure nothing")
 
 
 def pytest_collection_modifyitems(items):
@@ -52,35 +55,40 @@ def dtype():
 @pytest.fixture
 def report(request, dtype):
     """Adds a figure to this benchmark's rows."""
-    machine = describe_machine(DEVICE) | {"dtype": dtype, "date": datetime.date.today()}
+    machine = describe_machine(DEVICE) | {"dtype": dtype, "date": datetime.date.today().isoformat()}
 
     def add(contender, seconds, spread=0.0, note="", role="beside", ratio=(1.0, 0.0)):
         row = {"case": request.node.name.removeprefix("test_"), "contender": contender, "role": role, "note": note}
         row |= {"seconds": f"{seconds:.4g}", "spread": f"{spread:.3f}", "ratio": f"{ratio[0]:.4f}"}
         row |= {"margin": f"{ratio[1]:.4f}"}
-        ROWS.setdefault(request.path.stem.removeprefix("test_"), []).append(row | machine)
+        ROWS.setdefault(subject := request.path.stem.removeprefix("test_"), []).append(row | machine)
+        request.node.user_properties.append(("row", row | machine | {"subject": subject}))  # for `make gpu`
 
     return add
 
 
 @pytest.fixture
-def race(benchmark, report, pytestconfig):
+def race(request, report, pytestconfig):
     """Ours goes first, and the rest are peers unless ``beside`` names them: variants of ours, and limits.
 
     Each contender makes ``calls`` calls, and ``note`` turns seconds into a rate. Ratios are to the first contender,
     or to the one that ``bases`` gives. With ``seconds``, there are as many rounds as fit, and at least ``rounds``.
     """
 
+    benchmark = request.getfixturevalue("benchmark") if pytestconfig.pluginmanager.hasplugin("benchmark") else None
+
     def run(contenders, rounds=25, calls=1, graphs=True, note=lambda seconds: "", beside=(), bases=None, seconds=0):
         timer, first = StepRace(contenders, DEVICE, graphs), next(iter(contenders))
         if pytestconfig.getoption("smoke"):
             rounds, seconds = 2, 0
         began = time.perf_counter()
-        benchmark.pedantic(timer.round, rounds=rounds)
+        benchmark.pedantic(timer.round, rounds=rounds) if benchmark else timer.run(rounds)
         for _ in range(min(2000, int(seconds * rounds / (time.perf_counter() - began))) - rounds):
             timer.round()
         for name, timing in timer.results().items():
-            benchmark.extra_info[name] = each = timing.seconds / calls
+            each = timing.seconds / calls
+            if benchmark:
+                benchmark.extra_info[name] = each
             role = "ours" if name == first else "beside" if name.startswith(tuple(beside)) else "peer"
             report(name, each, timing.spread, note(each), role, timer.ratio(name, (bases or {}).get(name, first)))
 

@@ -1,6 +1,7 @@
 """The models that are timed, and their inputs."""
 
 import functools
+import gc
 import itertools
 import os
 
@@ -23,25 +24,26 @@ SHAPES = selfcheck.SHAPES | {
     "llama-70b": dk.Geometry(layers=80, hidden=8192, heads=64, kv_heads=8, head_dim=128),
 }
 UNTUNED = ["llama-1b", "gemma-2b", "llama-70b"]
-_MLP_WIDTHS = {"llama-8b": 14_336, "gemma-9b": 14_336, "llama-1b": 8192, "gemma-2b": 9216, "llama-70b": 28_672}
+MLP_WIDTHS = {"llama-8b": 14_336, "gemma-9b": 14_336, "llama-1b": 8192, "gemma-2b": 9216, "llama-70b": 28_672}
+VOCABULARIES = {name: 128_256 if "llama" in name else 256_000 for name in MLP_WIDTHS}
 
 
 @functools.lru_cache(maxsize=1)
 def load(name, layers=None):
     """SmolLM2, or random weights in a real shape. Gemma's attention is eager, since SDPA has no softcap."""
+    load.cache_clear()  # a card may not hold two models
+    gc.collect()
     if name == "smollm":
         model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=DTYPE).to(DEVICE).eval()
         model.model.layers = model.model.layers[:layers]
         model.config.update({"num_hidden_layers": len(model.model.layers), "max_position_embeddings": 65_536})
         return model
     shape = SHAPES[name]
-    family, vocabulary, attention = (
-        (LlamaConfig, 128_256, "sdpa") if "llama" in name else (Gemma2Config, 256_000, "eager")
-    )
+    family, attention = (LlamaConfig, "sdpa") if "llama" in name else (Gemma2Config, "eager")
     config = family(
         hidden_size=shape.hidden, num_hidden_layers=layers or shape.layers, num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads, head_dim=shape.head_dim, intermediate_size=_MLP_WIDTHS[name],
-        vocab_size=vocabulary if ON_GPU else 1000, max_position_embeddings=131_072,
+        num_key_value_heads=shape.kv_heads, head_dim=shape.head_dim, intermediate_size=MLP_WIDTHS[name],
+        vocab_size=VOCABULARIES[name] if ON_GPU else 1000, max_position_embeddings=131_072,
     )  # fmt: skip
     with DEVICE:
         return AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation=attention).eval()

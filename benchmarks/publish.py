@@ -1,4 +1,4 @@
-"""Writes the tables and plots of docs/benchmarks.md from results/: ``python -m benchmarks.publish``."""
+"""Writes the tables and plots of the docs from results/: ``python -m benchmarks.publish``."""
 
 import csv
 import fnmatch
@@ -9,6 +9,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.gpu_run import targets
+from benchmarks.gpu_run.results import measured_runs
 from disco_kernels.report.drawing import BLUE, GREEN, GREY, ORANGE, VERMILION, house_style
 
 RESULTS = Path(__file__).with_name("results")
@@ -28,6 +30,12 @@ def cases():
     for path in sorted(RESULTS.glob("*.csv")):
         for row in rows_of(path):
             found[row["device"], row["dtype"]][f"{path.stem}: {row['case']}"][row["contender"]] = row
+    for run in measured_runs():
+        for rows in run.timings():
+            first = rows[0]
+            own, name = found[first["device"], first["dtype"]], f"{first['subject']}: {first['case']}"
+            if all(row["date"] <= first["date"] for row in own[name].values()):  # the later of the two, whole
+                own[name] = {row["contender"]: row for row in rows}
     return {key: found[key] for key in sorted(found, key=lambda key: (key[0], DTYPES.index(key[1])))}
 
 
@@ -153,11 +161,35 @@ def sections():
     return parts
 
 
-def page():
-    parts, text = sections(), (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+def filled(name, parts):
+    text = (DOCS / name).read_text(encoding="utf-8")
     return re.sub(
         r"<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- end -->", text, flags=re.S
     )
+
+
+def page():
+    return filled("benchmarks.md", sections())
+
+
+def gpu_pages():
+    """The pages that only `make gpu` has figures for, by name."""
+    runs, kernels = measured_runs(), (DOCS / "kernels.md").read_text(encoding="utf-8")
+    for kernel in targets.KERNELS:
+        cards = "; ".join(filter(None, (targets.kernel_record(run, kernel) for run in runs))) or "none"
+        kernels, rows = re.subn(
+            rf"^(\| {re.escape(kernel)}[^|]*\|)[^|]*", rf"\1 {cards} ", kernels, count=1, flags=re.M
+        )
+        if not rows:
+            raise ValueError(f"docs/kernels.md has no row that begins with {kernel!r}")
+    verdicts = "\n\n".join(
+        f"### {run.machine['device']}\n\n{run.provenance()}\n\n{table(targets.HEADER, targets.verdicts(run))}"
+        for run in runs
+    )
+    return {
+        "kernels.md": kernels,
+        "gpu-run.md": filled("gpu-run.md", {"runs": verdicts or "No GPU has been measured."}),
+    }
 
 
 def save(figure, name):
@@ -209,7 +241,8 @@ def plot_lenses():
 
 
 def publish():
-    (DOCS / "benchmarks.md").write_text(page(), encoding="utf-8")
+    for name, text in (gpu_pages() | {"benchmarks.md": page()}).items():
+        (DOCS / name).write_text(text, encoding="utf-8")
     with house_style():
         plot_lenses()
         for where, own in cases().items():

@@ -24,21 +24,33 @@ def ours(model, arguments, steering=None, **strengths):
     return run
 
 
-@pytest.mark.parametrize("batch", [1, 100 if ON_GPU else 7])
-@pytest.mark.parametrize("name", MODELS)
-def test_decode(race, name, batch):
+def decode(race, name, batch, peer, rounds, **peer_options):
     """A whole call, divided by its new tokens."""
     model, new = load(name), 256 if ON_GPU else 16
     steering, arguments = random_steering(model), exactly(new, prompts(batch, 64 if ON_GPU else 16))
     patched, hooked = dk.patch(twin(model)), with_hooks(model, steering)
     contenders = {
         "steered": ours(patched, arguments, steering, q=1.0, v=1.0),
-        "hooks": lambda: hooked.generate(**arguments),
+        peer: lambda: hooked.generate(**arguments, **peer_options),
     }
-    if ON_GPU:
-        contenders["hooks, static, compiled"] = lambda: hooked.generate(**arguments, cache_implementation="static")
     weights = sum(p.nbytes for p in model.model.layers.parameters()) + model.lm_head.weight.nbytes
-    race(contenders, 5, new, graphs=False, note=lambda s: f"{batch / s:,.0f} tokens/s, {weights / s / 1e9:,.0f} GB/s")
+    race(contenders, rounds, new, False, note=lambda s: f"{batch / s:,.0f} tokens/s, {weights / s / 1e9:,.0f} GB/s")
+
+
+@pytest.mark.parametrize("batch", [1, 100 if ON_GPU else 7])
+@pytest.mark.parametrize("name", MODELS)
+def test_decode(race, name, batch):
+    decode(race, name, batch, "hooks", 5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 100])
+@pytest.mark.parametrize("name", MODELS)
+def test_compiled_decode(race, name, batch):
+    """Given a static cache on a GPU, Transformers compiles its step. Where it cannot, it carries on uncompiled."""
+    compiled = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    decode(race, name, batch, "hooks, static, compiled", 3, cache_implementation="static")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > compiled, "the peer was not compiled"
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -88,7 +100,7 @@ def test_first_call(report, name, tmp_path):
     """In a new process, from the call until two tokens are out, which includes capturing a graph."""
     load.cache_clear()
     torch.cuda.empty_cache()
-    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "CUDA_CACHE_PATH": str(tmp_path)}
+    environment = os.environ | dict.fromkeys(["TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "DISCO_CACHE"], str(tmp_path))
     for caches in ("cold kernel caches", "warm kernel caches"):
         printed = subprocess.check_output(
             [sys.executable, "-m", __name__, name], env=environment, cwd=Path(__file__).parents[1]

@@ -21,7 +21,12 @@ WORDS = ["time", "people", "water", "country", "world", "school", "house", "stor
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(os.environ.get("DISCO_TOKENIZER", SMOLLM))
+    try:
+        return AutoTokenizer.from_pretrained(os.environ.get("DISCO_TOKENIZER", SMOLLM))
+    except OSError:
+        if "DISCO_TOKENIZER" in os.environ:
+            raise
+        pytest.skip("SmolLM2's tokenizer cannot be downloaded; DISCO_TOKENIZER names a folder to use")
 
 
 def text(words):

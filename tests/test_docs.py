@@ -97,3 +97,8 @@ def test_links_lead_somewhere(page):
 def test_the_benchmark_page_is_the_recorded_data_with_a_reason_for_each_slower_row():
     page = publish.page()
     assert page == (ROOT / "docs" / "benchmarks.md").read_text("utf-8") and "**Slower.** |" not in page
+
+
+def test_the_benchmark_pages_of_gpu_runs_are_the_recorded_data():
+    for name, text in publish.gpu_pages().items():
+        assert text == (ROOT / "docs" / name).read_text("utf-8")

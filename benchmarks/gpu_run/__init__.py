@@ -1,0 +1,1 @@
+"""``make gpu``: checks and times everything on one card, in order of value. See docs/gpu-run.md."""
