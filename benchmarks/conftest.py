@@ -1,5 +1,6 @@
 """Runs contenders through the one timer, prints their ratios, and with --record keeps them in results/."""
 
+import contextlib
 import csv
 import datetime
 import time
@@ -11,6 +12,7 @@ from benchmarks.gpu_run.machine import is_real_gpu
 from benchmarks.peers import DEVICE, DTYPE_NAME
 from benchmarks.publish import RESULTS, publish
 from benchmarks.steps import StepRace
+from disco_kernels.kernels.capture import collector_paused
 from disco_kernels.ops.selfcheck import describe_machine
 
 COLUMNS = [
@@ -78,7 +80,8 @@ def race(request, report, pytestconfig):
     benchmark = request.getfixturevalue("benchmark") if pytestconfig.pluginmanager.hasplugin("benchmark") else None
 
     def run(contenders, rounds=25, calls=1, graphs=True, note=lambda seconds: "", beside=(), bases=None, seconds=0):
-        timer, first = StepRace(contenders, DEVICE, graphs), next(iter(contenders))
+        with collector_paused() if graphs and DEVICE.type == "cuda" else contextlib.nullcontext():
+            timer, first = StepRace(contenders, DEVICE, graphs), next(iter(contenders))
         if pytestconfig.getoption("smoke"):
             rounds, seconds = 2, 0
         began = time.perf_counter()

@@ -7,8 +7,6 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import disco_kernels as dk
 from benchmarks.peers import DEVICE, DTYPE, DTYPE_NAME, ON_GPU, SHAPES, UNTUNED
-from disco_kernels.kernels.cards import card_of
-from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
 from disco_kernels.ops.selfcheck import qkv_inputs
 
 LAYERS = 8
@@ -50,25 +48,6 @@ def test_qkv(race, shape, tokens):
         beside=("auto", "one bare", "triton", "cublas", "cuda"),
         note=lambda seconds: f"{packed[0]['weight'].nbytes / seconds / 1e12:.2f} TB/s of weights",
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [16, 64, 128, 256, 512, 2048])
-@pytest.mark.parametrize("shape", ["llama-8b", "gemma-9b"])
-def test_tiles(race, shape, tokens):
-    """Every tile of this card at every size: the figures from which to revise the tables."""
-    from disco_kernels.kernels.triton import qkv
-
-    head_dim, calls = SHAPES[shape].head_dim, []
-    for _ in range(LAYERS):
-        inputs = qkv_inputs(SHAPES[shape], tokens, DEVICE, DTYPE)
-        weights = tuple(inputs[f"{part}_weight"] for part in "qkv")
-        offsets = inputs["q_offset"][None], None, inputs["v_offset"][None]
-        epilogue = Epilogue(head_dim, inputs["cos"][..., : head_dim // 2], inputs["sin"][..., : head_dim // 2], offsets)
-        out = Outputs.empty(inputs["x"], [len(weight) for weight in weights], head_dim)
-        calls.append({"x": inputs["x"], "weights": weights, "biases": NONE, "epilogue": epilogue, "out": out})
-    tiles = [t for _, t in qkv.tiles_for(card_of(DEVICE), DTYPE) if t.load != "tma" or t.columns % head_dim == 0]
-    race({" ".join(map(str, tile)): over(calls, qkv.qkv_steer, tile=tile) for tile in tiles}, calls=LAYERS, beside=[""])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"] if ON_GPU else [DTYPE_NAME])

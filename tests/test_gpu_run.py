@@ -123,7 +123,7 @@ def test_the_stages_take_8_minutes_at_most_and_25_in_all(monkeypatch, tmp_path):
         progress.seconds += 60 if stage.name in quick else seconds
 
     monkeypatch.setattr(runner, "run_stage", run_stage)
-    passes = [((), [3, 5, 6, 5, 4, 2]), (names[:4], [3, 7, 8, 8, 8, 8, 5]), ((), [8, 8, 8])]
+    passes = [((), [3, 5, 6, 6, 3, 2]), (names[:4], [3, 7, 8, 8, 8, 8, 5]), ((), [8, 8, 8])]
     for quick, expected in passes:  # noqa: B007 (read by run_stage)
         given.clear()
         runner.run_stages(STAGES, names, run, tmp_path / "results.json", runner.Setup(""), 25 * 60)

@@ -53,6 +53,8 @@ class Worker:
             "PYTHONHASHSEED": "0",  # every worker must collect the cases in the same order
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         }
+        if shards > 1:
+            environment["OMP_NUM_THREADS"] = "2"  # each would otherwise take every core
         command = [*stage.wrapper, sys.executable, "-m", "pytest", "-p", f"{__package__}.worker", "-q", "--tb=short"]
         # A crash must not take its last words with it, so the descriptors are not captured.
         command += ["--capture=sys", "-p", "no:cacheprovider", f"--basetemp={folder / 'tmp'}"]

@@ -44,9 +44,9 @@ STAGES = (
     Stage("headline", 5, 240, _BENCHMARKS[:4], _HEADLINE, timed=True),
     # Compiling the peer takes over two minutes for each batch size.
     Stage("gemma-decoding", 6, 330, ("benchmarks/test_generate.py",), (_decoding("gemma"),), timed=True),
-    Stage("tuner", 5, 330, ("benchmarks/test_tuner.py",), timed=True),
+    Stage("tuner", 6, 340, ("benchmarks/test_tuner.py",), timed=True),
     Stage(
-        "tests", 4, 150, ("tests",),
+        "tests", 3, 150, ("tests",),
         ("@gpu", "^tests/kernels", "^tests/ops", "^tests/runtime", "^tests/models", "^tests/lenses", ""),
         # The last compares the docs with the results file, which this run is writing.
         ("^tests/gpu/", *_HOST_ONLY, *_NEEDS_NETWORK, "test_the_benchmark_page"),

@@ -72,7 +72,7 @@ FURTHER = [
     *_for_both("First call, cold caches", "generate: first_call[{}]", "cold kernel caches", 10, "s"),
     *_for_both("First call, warm caches", "generate: first_call[{}]", "warm kernel caches", 2, "s"),
     Target("Reading a lens against PyTorch, Gemma", "lens: read[gemma-9b-1024]", "PyTorch", 2),
-    *_for_both("Tuning the kernels", "tuner: tune[{}]", "tune", 300, "s"),
+    Target("Tuning the card for both shapes", "tuner: tune", "tune", 300, "s"),
 ]  # fmt: skip
 
 
