@@ -40,7 +40,7 @@ _BENCHMARKS = tuple(
 )
 
 STAGES = (
-    Stage("kernels", 3, 100, ("tests/gpu",)),
+    Stage("kernels", 3, 150, ("tests/gpu",), ("test_kernels", "")),
     Stage("headline", 5, 240, _BENCHMARKS[:4], _HEADLINE, timed=True),
     # Compiling the peer takes over two minutes for each batch size.
     Stage("gemma-decoding", 6, 330, ("benchmarks/test_generate.py",), (_decoding("gemma"),), timed=True),

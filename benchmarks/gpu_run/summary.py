@@ -1,6 +1,7 @@
 """What a run prints at its end. It is kept short, since a borrowed machine may show only the end of the output."""
 
 import collections
+import re
 
 from . import targets
 from .results import FAULTS, Run
@@ -9,8 +10,9 @@ _FAULTS_SHOWN, _WARNINGS_SHOWN = 15, 5
 
 
 def _cause(detail: str) -> str:
-    lines = detail.strip().splitlines() or [""]
-    return next((line[1:] for line in lines if line.startswith("E ")), lines[0]).strip()[:160]
+    """The last exception that a traceback names; else pytest's first complaint, or the first line."""
+    raised = re.findall(r"^E +([\w.]+Error: .*)", detail, re.M)[-1:]
+    return [*raised, *re.findall(r"^E +(.*)", detail, re.M), detail.strip().partition("\n")[0]][0][:160]
 
 
 def is_good(run: Run) -> bool:
