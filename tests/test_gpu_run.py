@@ -30,7 +30,7 @@ def go(tmp_path):
 
     def run(source, seconds=60, jobs=1, code="one", **changes):
         (tmp_path / "test_made_up.py").write_text(PRELUDE + source)
-        stage, path = Stage("made-up", 1, 30, (".",))._replace(**changes), tmp_path / "results.json"
+        stage, path = Stage("made-up", 1, 30, (".",), least_seconds=1)._replace(**changes), tmp_path / "results.json"
         (found := resumed(path, MACHINE, False)).forget_faults(unless_on=code)
         runner.run_stages([stage], [stage.name], found, path, runner.Setup(code, jobs, root=tmp_path), seconds)
         return Run.load(path).stages[stage.name]
@@ -128,6 +128,9 @@ def test_the_stages_take_8_minutes_at_most_and_25_in_all(monkeypatch, tmp_path):
         given.clear()
         runner.run_stages(STAGES, names, run, tmp_path / "results.json", runner.Setup(""), 25 * 60)
         assert given == expected
+    given.clear()
+    runner.run_stages(STAGES, names[2:5], Run(MACHINE, False), tmp_path / "results.json", runner.Setup(""), 120)
+    assert given == [2]  # the tests: the two stages before them could finish nothing in that time
 
 
 def case(outcome="passed"):

@@ -26,7 +26,7 @@ _WORKER_BYTES = 12 * 10**9  # the largest case holds Gemma's vocabulary in float
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make gpu ARGS=", description=__doc__)
     parser.add_argument("--minutes", type=float, default=sum(stage.minutes for stage in STAGES), help="stop after this")
-    parser.add_argument("--stage", nargs="+", choices=_NAMES, default=_NAMES, help="run only these")
+    parser.add_argument("--stage", nargs="+", choices=_NAMES, default=[], help="run only these")
     parser.add_argument("--again", nargs="+", choices=_NAMES, default=[], help="forget these stages' results first")
     parser.add_argument("--retry", action="store_true", help="run failed cases again, although the code is the same")
     parser.add_argument("--jobs", type=int, help="workers for the untimed stages (default: by cores and GPU memory)")
@@ -76,11 +76,13 @@ def main() -> int:
         run.stages = {name: run.stage(name) for name in _NAMES}
         for name in options.again:
             run.stages[name] = Progress()
+        for name in options.stage:
+            run.stages[name].seconds = 0.0  # one that is asked for by name gets a turn, even if it has had one
         run.forget_faults(unless_on=None if options.retry else source)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             seconds = 60 * options.minutes - (time.monotonic() - began)
-            run_stages(STAGES, options.stage, run, path, Setup(source, jobs, options.rehearse), seconds)
+            run_stages(STAGES, options.stage or _NAMES, run, path, Setup(source, jobs, options.rehearse), seconds)
         except KeyboardInterrupt:
             return 130
         finally:

@@ -59,10 +59,11 @@ class Run:
         return [case["rows"] for *_, case in self.cases() if case["outcome"] == "passed" and "rows" in case]
 
     def forget_faults(self, unless_on: str | None) -> None:
-        """So that they run again, except those that came from that source."""
+        """So that they run again, with time for it, except those that came from that source."""
         for stage, name, case in self.cases():
             if case["outcome"] in FAULTS and case["source"] != unless_on:
                 del self.stages[stage].cases[name]
+                self.stages[stage].seconds = 0.0
                 self.stages[stage].total = None  # a module that could not be imported may now bring its cases
 
     def provenance(self) -> str:

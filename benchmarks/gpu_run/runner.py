@@ -20,7 +20,6 @@ from .stages import MOST_MINUTES, Stage
 
 _POLL_SECONDS = 0.05
 _SAVE_SECONDS = 2
-_LEAST_SHARE = 0.05  # with less of its time left, a stage would spend it on starting a worker
 
 
 @dataclass(frozen=True)
@@ -160,9 +159,8 @@ def seconds_left(stages: Sequence[Stage], run: Run, stage: Stage) -> float:
     """Its share, with what the stages before it left unused; or 0 if it has nothing more to do in this pass."""
     *before, _ = through = stages[: stages.index(stage) + 1]
     allowed = 60 * sum(each.minutes for each in through) - sum(run.stage(each.name).seconds for each in before)
-    allowed, progress = min(allowed, 60 * MOST_MINUTES), run.stage(stage.name)
-    left = allowed - progress.seconds
-    return 0 if progress.is_finished or left < _LEAST_SHARE * allowed else max(left, 0)
+    left = min(allowed, 60 * MOST_MINUTES) - run.stage(stage.name).seconds
+    return 0 if run.stage(stage.name).is_finished or left < stage.least_seconds else left
 
 
 def run_stages(
@@ -174,7 +172,7 @@ def run_stages(
         for progress in run.stages.values():
             progress.seconds = 0.0
     for stage in wanted:
-        if (allowed := min(seconds_left(stages, run, stage), deadline - time.monotonic())) > 0:
+        if (allowed := min(seconds_left(stages, run, stage), deadline - time.monotonic())) >= stage.least_seconds:
             print(f"{stage.name}, for at most {allowed:.0f} s", flush=True)
             run_stage(stage, run.stage(stage.name), setup, allowed, lambda: run.save(path))
     run.save(path)

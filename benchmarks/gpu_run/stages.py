@@ -14,6 +14,7 @@ class Stage(NamedTuple):
     paths: tuple[str, ...]
     cases: tuple[str, ...] = ("",)  # patterns, in the order to run them
     without: tuple[str, ...] = ()
+    least_seconds: float = 30  # with less time left it would finish no case, so it is not begun
     timed: bool = False  # it must have the card to itself
     wrapper: tuple[str, ...] = ()
     environment: tuple[tuple[str, str], ...] = ()
@@ -43,8 +44,8 @@ STAGES = (
     Stage("kernels", 3, 150, ("tests/gpu",), ("test_kernels", "")),
     Stage("headline", 5, 240, _BENCHMARKS[:4], _HEADLINE, timed=True),
     # Compiling the peer takes over two minutes for each batch size.
-    Stage("gemma-decoding", 6, 330, ("benchmarks/test_generate.py",), (_decoding("gemma"),), timed=True),
-    Stage("tuner", 6, 340, ("benchmarks/test_tuner.py",), timed=True),
+    Stage("gemma-decoding", 6, 330, ("benchmarks/test_generate.py",), (_decoding("gemma"),), (), 180, timed=True),
+    Stage("tuner", 6, 340, ("benchmarks/test_tuner.py",), least_seconds=310, timed=True),
     Stage(
         "tests", 3, 150, ("tests",),
         ("@gpu", "^tests/kernels", "^tests/ops", "^tests/runtime", "^tests/models", "^tests/lenses", ""),
