@@ -33,7 +33,7 @@ _HEADLINE = (
     _decoding("llama"),
 )
 # These launch nothing on a GPU, and CI runs them.
-_HOST_ONLY = ("test_cpu", "test_triton_compiles", "test_cuda.py.*(host|compile)", "test_package", "test_gpu_run")
+_HOST_ONLY = ("test_cpu", "test_triton_compiles", "test_cuda.py(?!.*@gpu)", "test_package", "test_gpu_run")
 _NEEDS_NETWORK = ("@hub", "@install")
 _BENCHMARKS = tuple(
     f"benchmarks/test_{subject}.py"
