@@ -76,7 +76,7 @@ def test_a_trial_tells_right_from_wrong(request, kernel, dtype):
         truth, found = kernel.truth(*sample), kernel.outcome(proofs.launcher_of(kernel, tile), *sample)
         assert disagreement(found, truth, tolerance / 2) == ""  # with room to spare, since a verdict is kept
         for output in found:
-            right, output[-1] = output[-1].clone(), output[-1] * 1.05
+            right, output[-1] = output[-1].clone(), output[-1] * 1.1
             assert disagreement(found, truth, tolerance)
             output[-1] = right
         last = getattr(arguments[-1], "layout", arguments[-1])

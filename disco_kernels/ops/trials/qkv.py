@@ -106,7 +106,7 @@ def _sample_projected(draw: Draw, _: None, projected: Triple, epilogue: Epilogue
 def _sample_norms(
     draw: Draw, _: None, q: Tensor, k: Tensor, norms: tuple[Norm, Norm], epilogue: Epilogue, out: Outputs
 ) -> tuple[Any, ...]:
-    epilogue, out = _sample_epilogue(draw, 2, 3, epilogue, out)
+    epilogue, out = _sample_epilogue(draw, *((2, 3) if out.kv_rows is None else (1, 6)), epilogue, out)
     return out.q, out.k, tuple(norm._replace(weight=draw.like(norm.weight)) for norm in norms), epilogue, out
 
 

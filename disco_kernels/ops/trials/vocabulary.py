@@ -13,7 +13,7 @@ from ...kernels.reference import vocabulary as reference
 from ...kernels.tiles import Tile
 from ...kernels.vocabulary import Head, Summary
 from ..layer import kernels
-from .kernel import Draw, Kernel, product
+from .kernel import Draw, Kernel, product, rounding
 
 _BITING_CAP = 4.0
 
@@ -70,5 +70,6 @@ KERNELS = (
         "Triton kernel for the lenses' loss", "triton", "vocabulary", "cross_entropy_and_gradient",
         lambda _, x, weight, softcap, target: (len(weight), bool(softcap)), _sample_loss,
         reference.cross_entropy_and_gradient, _loss,
+        tolerance=lambda dtype: 2 * rounding(dtype),  # cuBLAS may add the parts of so long a sum in 16 bits
     ),
 )  # fmt: skip
