@@ -9,7 +9,9 @@ from .cards import is_aligned
 from .tiles import Case
 
 MAX_SPLITS = 128
-_MOST_DECODE_ROWS = 64  # queries times the group's heads; beyond it a prefill tile is the better fit
+# Queries times the group's heads, beyond which a prefill tile is the better fit. Packed queries get one sooner, since
+# it takes their whole group and their keys are never split.
+_MOST_DECODE_ROWS, _MOST_PACKED_DECODE_ROWS = 64, 16
 
 
 class Scoring(NamedTuple):
@@ -64,8 +66,10 @@ class Layout(NamedTuple):
 
 def case_of(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Case:
     (sequences, queries, _), group = layout.sizes(q, k), q.shape[2] // k.shape[2]
-    kernel = "decode" if queries == 1 or queries * group <= _MOST_DECODE_ROWS else "prefill"
-    if layout.query_starts is not None:
+    packed = layout.query_starts is not None
+    most = _MOST_PACKED_DECODE_ROWS if packed else _MOST_DECODE_ROWS
+    kernel = "decode" if queries == 1 or queries * group <= most else "prefill"
+    if packed:
         rows = -(-q.shape[1] * group // sequences)
     else:
         rows = queries * group if kernel == "decode" else queries

@@ -1,131 +1,151 @@
-"""Compiles every Triton configuration for one card: ``python -m tests.kernels.compile_triton 90``.
+"""Compiles Triton launches for one card, and describes each kernel: ``python -m tests.kernels.compile_triton 90``.
 
-It is a program of its own because a process that has loaded Triton's interpreter cannot compile.
+A second argument is a pattern that picks launches by name. This is a program of its own because a process that has
+loaded Triton's interpreter cannot compile.
 """
 
 import json
+import re
 import sys
 from functools import partial
 
 import torch
 
-from disco_kernels.kernels import cards, tiles
-from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
+from disco_kernels.kernels import tiles
+from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring, case_of
 from disco_kernels.kernels.layer import Norm
+from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
+from disco_kernels.kernels.tiles import Tile
 from disco_kernels.kernels.triton import attention, head_norm, layer, qkv, vocabulary
 from disco_kernels.kernels.vocabulary import Head
 from tests.kernels.offline import compiling_for
+from tests.kernels.tile_cases import CARDS, MODELS
 from tests.ops.qkv_cases import kernel_arguments, make_case
 
-LLAMA = {"hidden": 4096, "heads": 4, "kv_heads": 1, "head_dim": 128}
-GEMMA = {"hidden": 3584, "heads": 2, "kv_heads": 1, "head_dim": 256, "slots": "token"}
 AWKWARD = {"hidden": 584, "heads": 3, "kv_heads": 1, "head_dim": 96, "biases": "qkv", "slots": "row"}
+empty = partial(torch.empty, dtype=torch.bfloat16)
+index = partial(torch.zeros, dtype=torch.int32)
+
+
+def projection(model, tokens, graphed):
+    """In a graph, the cache and the offsets are found by address."""
+    hidden, heads, kv_heads, head_dim = model[:4]
+    x, weights = empty(1, tokens, hidden), tuple(empty(n * head_dim, hidden) for n in (heads, kv_heads, kv_heads))
+    out, angles = Outputs.empty(x, [len(weight) for weight in weights], head_dim), empty(2, 1, tokens, head_dim // 2)
+    offsets = torch.empty(1, heads, head_dim), None, torch.empty(1, kv_heads, head_dim)
+    if not graphed:
+        return x, weights, NONE, Epilogue(head_dim, *angles, offsets), out
+    out = out._replace(kv_rows=index(tokens), addresses=index(6, dtype=torch.int64)[1:])
+    return x, weights, NONE, Epilogue(head_dim, *angles, NONE, index(1, tokens)), out
 
 
 def qkv_launches(card):
-    """Yields a name, the kind of load that a tuned shape must get, and the launch."""
-    for dtype, shape in [
-        (torch.bfloat16, LLAMA),
-        (torch.bfloat16, GEMMA),
-        (torch.float16, AWKWARD),
-        (torch.float32, LLAMA),
-    ]:
-        x, weights, biases, epilogue, out = kernel_arguments(make_case(**shape, dtype=dtype, device="cpu"))
-        tuned = shape is not AWKWARD and dtype != torch.float32
-        for tile in tiles.candidates(card, qkv.case_of(x, weights, shape["head_dim"]))[:1]:
-            if tile:
-                launch = partial(qkv.qkv_steer, x, weights, biases, epilogue, out, tile)
-                yield f"qkv {tile} {dtype} {shape}", tile.load if tuned else None, launch
+    """Yields a name, the launch, and for a real model's shape the tile that the card's table gives it."""
+    for name, model in MODELS.items():
+        seen = set()
+        for tokens in (16, 64, 100, 256, 4096):
+            arguments = projection(model, tokens, graphed=tokens <= 256)
+            tile = tiles.choose(card, qkv.case_of(*arguments[:2], model.head_dim))
+            if tile not in seen:
+                seen.add(tile)
+                yield f"qkv {name} {tokens}", partial(qkv.qkv_steer, *arguments), tile
+    for dtype in (torch.float16, torch.float32):
+        for tokens in (8, 200, 50):
+            *arguments, epilogue, out = kernel_arguments(make_case(1, tokens, **AWKWARD, dtype=dtype, device="cpu"))
+            yield f"qkv awkward {tokens} {dtype}", partial(qkv.qkv_steer, *arguments, epilogue, out), None
         projected = tuple(t.flatten(2) for t in out[:3])
-        yield f"epilogue {dtype} {shape}", None, partial(qkv.steer_and_rotate, projected, epilogue, out)
+        yield f"epilogue {dtype}", partial(qkv.steer_and_rotate, projected, epilogue, out), None
 
 
-def attention_launches(card):
-    def index(*shape):
-        return torch.zeros(shape, dtype=torch.int32)
+def packed(sequences):
+    counts, starts, table, tile_list = index(sequences), index(sequences + 1), index(sequences, 8), index(sequences, 2)
+    return Layout(counts, query_starts=starts, block_table=table, max_queries=99, tile_list=tile_list)
 
-    padded = Layout(None, index(2, 1), index(2, 512).bool(), index(2))
-    paged = Layout(key_count=index(2), block_table=index(2, 8))
-    packed = Layout(query_starts=index(3), key_starts=index(3), block_table=index(2, 8), max_queries=99)
+
+PADDED = Layout(None, index(1, 1), index(1, 512).bool(), index(1))
+PAGED = Layout(key_count=index(1), block_table=index(1, 8))
+
+
+def real_attention_launches(card):
+    cases = {  # queries, keys in a row or a page, layout
+        "prefill dense": (512, 512, Layout()),
+        "prefill padded": (512, 512, PADDED),
+        "prefill paged": (512, 64, packed(2)),
+        "prefill scoring": (512, 1, packed(2)),
+        "prefill short": (512, 1, packed(64)),
+        "decode graphed": (1, 64, PAGED._replace(addresses=index(6, dtype=torch.int64)[1:])),
+        "decode padded": (1, 512, PADDED),
+    }
+    for name, model in MODELS.items():
+        for kind, (queries, keys, layout) in cases.items():
+            q, k = empty(1, queries, model.heads, model.head_dim), empty(1, keys, model.kv_heads, model.head_dim)
+            tile = tiles.choose(card, case_of(q, k, k, layout))
+            call = Attention(Scoring(0.1, model.softcap, -1, 0), layout._replace(tile_rows=tile.rows))
+            yield f"{kind} {name}", partial(attention.attend, q, k, k, call), tile
+
+
+def other_attention_launches(card):
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
-    cases = [  # dtype, head_dim, softcap, queries, keys a row or page, layout, steered
-        (bf16, 128, 0.0, 512, 512, Layout(), False),
-        (bf16, 256, 50.0, 512, 512, Layout(), False),
-        (bf16, 256, 50.0, 512, 128, packed, False),
-        (bf16, 128, 0.0, 512, 64, packed, False),
-        (bf16, 128, 0.0, 1, 64, paged, False),
-        (bf16, 256, 50.0, 1, 512, Layout(key_count=index(2), cache_rows=index(2)), True),
-        (fp16, 256, 50.0, 512, 512, padded, True),
-        (fp16, 96, 0.0, 512, 128, packed, True),
-        (bf16, 256, 0.0, 512, 1, packed, False),
-        (fp16, 32, 0.0, 512, 512, padded, False),
-        (fp16, 64, 0.0, 1, 24, paged, True),
-        (fp32, 256, 50.0, 512, 128, packed, True),
+    cases = [  # dtype, head_dim, softcap, queries, keys in a row or a page, layout, steered
+        (bf16, 256, 50.0, 1, 512, Layout(key_count=index(1), cache_rows=index(1)), True),
+        (fp16, 256, 50.0, 512, 512, PADDED, True),
+        (fp16, 96, 0.0, 512, 128, packed(2), True),
+        (bf16, 256, 0.0, 512, 1, packed(2), False),
+        (fp16, 32, 0.0, 512, 512, PADDED, False),
+        (fp16, 64, 0.0, 1, 24, PAGED, True),
+        (fp32, 256, 50.0, 512, 128, packed(2), True),
     ]
-    for number, (dtype, head_dim, softcap, queries, keys, layout, steered) in enumerate(cases):
-        q, k = torch.empty(2, queries, 16, head_dim, dtype=dtype), torch.empty(2, keys, 8, head_dim, dtype=dtype)
-        offsets = HeadOffsets(q[:, 0].float(), k[:, 0].float(), index(1, 16).bool(), index(2, 8).bool())
+    for dtype, head_dim, softcap, queries, keys, layout, steered in cases:
+        q, k = empty(1, queries, 16, head_dim, dtype=dtype), empty(1, keys, 8, head_dim, dtype=dtype)
+        offsets = HeadOffsets(q[:, 0].float(), k[:, 0].float(), index(1, 16).bool(), index(1, 8).bool())
         rotary = Rotary(*torch.empty(2, 512, head_dim // 2), interleaved=dtype == fp16)
         call = Attention(Scoring(0.1, softcap, -1, 0), layout, *((offsets, rotary) if steered else ()))
-        expects = None if number > 5 else "tma" if card.has_tma and queries > 1 else "pointer"
-        yield f"attention {dtype} {head_dim} {queries} ({number})", expects, partial(attention.attend, q, k, k, call)
+        name = f"{dtype} {head_dim} {queries}"
+        yield f"attention {name}", partial(attention.attend, q, k, k, call), None
         if queries == 1:
-            yield (
-                f"append ({number})",
-                None,
-                partial(attention.append, q, k[:, :1], k[:, :1], k, k, layout, call.rotary),
-            )
+            yield f"append {name}", partial(attention.append, q, k[:, :1], k[:, :1], k, k, layout, rotary), None
 
 
-def decode_step_launches(card):
-    """As a CUDA graph makes them, with the cache and offsets found by address."""
-    x, weights, biases, epilogue, out = kernel_arguments(make_case(**GEMMA, dtype=torch.bfloat16, device="cpu"))
-    index, addresses = torch.zeros(10, 4, dtype=torch.int32), torch.zeros(6, dtype=torch.int64)[1:]
-    out = out._replace(kv_rows=index[:, 0].clone(), addresses=addresses)
-    for tile in tiles.candidates(card, qkv.case_of(x, weights, 256))[:1]:
-        if tile.load != "tma" or tile.columns == 256:
-            yield f"qkv by address {tile}", tile.load, partial(qkv.qkv_steer, x, weights, biases, epilogue, out, tile)
-    cache, layout = (
-        torch.empty(1, 64, 1, 256, dtype=x.dtype),
-        Layout(index[:, 0], block_table=index, addresses=addresses),
-    )
-    call = Attention(Scoring(0.1, 50.0, -1, 0), layout)
-    yield "attention by address", "pointer", partial(attention.attend, out.q.view(10, 1, 2, 256), cache, cache, call)
+def layer_launches(card):
+    x, _, _, epilogue, out = projection(MODELS["gemma"], 10, graphed=True)
     norm = Norm(x[0, 0], 1e-6, 1.0)
-    yield "head norms", None, partial(head_norm.norm_and_rotate, out.q, out.k, (norm, norm), epilogue, out)
+    yield "head norms", partial(head_norm.norm_and_rotate, out.q, out.k, (norm, norm), epilogue, out), None
     for update, before in (None, None), (x, None), (x, norm):
-        yield "add_norm", None, partial(layer.add_norm, x, update, before, norm)
-    yield "add_offset", None, partial(layer.add_offset, x, addresses, index[:, 0].clone())
+        yield "add_norm", partial(layer.add_norm, x, update, before, norm), None
+    yield "add_offset", partial(layer.add_offset, x, out.addresses, index(10)), None
     for activation in ("SILU", "GELU_TANH"):
-        yield activation, None, partial(layer.gate, x, x, activation)
+        yield f"gate {activation}", partial(layer.gate, x, x, activation), None
 
 
 def vocabulary_launches(card):
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
-    cases = [  # dtype, rows, hidden, vocabulary, softcap, scaled, top_k, with a target
-        (bf16, 256, 3584, 256_000, 30.0, False, 5, True),
-        (bf16, 256, 4096, 128_256, 0.0, True, 5, True),
-        (bf16, 256, 4096, 128_256, 0.0, False, 0, False),
-        (bf16, 8, 3584, 256_000, 30.0, False, 5, True),
-        (fp16, 256, 580, 32_001, 30.0, True, 32, True),
-        (fp32, 256, 576, 49_152, 30.0, True, 5, True),
-    ]
-    for number, (dtype, rows, hidden, size, softcap, scaled, top_k, compared) in enumerate(cases):
-        x, weight = torch.empty(rows, hidden, dtype=dtype), torch.empty(size, hidden, dtype=dtype)
-        head, target = Head(weight, softcap, torch.empty(size) if scaled else None), torch.empty(1, size)
-        expects = None if number > 3 else "tma" if card.has_tma and rows > 16 else "pointer"
-        yield (
-            f"summary ({number})",
-            expects,
-            partial(vocabulary.summarise, x, head, top_k, target if compared else None),
-        )
-        narrow = torch.empty(1, 1, dtype=dtype), torch.empty(size, 1, dtype=dtype)
-        yield f"gradient ({number})", None, partial(vocabulary.cross_entropy_and_gradient, *narrow, softcap, target)
+    cases = {  # dtype, rows, hidden, vocabulary, softcap, scaled, top_k, with a target
+        "lens gemma": (bf16, 256, 3584, 256_000, 30.0, False, 5, True),
+        "lens llama": (bf16, 256, 4096, 128_256, 0.0, True, 5, True),
+        "scoring gemma": (bf16, 256, 3584, 256_000, 30.0, False, 0, False),
+        "few gemma": (bf16, 8, 3584, 256_000, 30.0, False, 5, True),
+        "awkward": (fp16, 256, 580, 32_001, 30.0, True, 32, True),
+        "float32": (fp32, 256, 576, 49_152, 30.0, True, 5, True),
+    }
+    for name, (dtype, rows, hidden, size, softcap, scaled, top_k, compared) in cases.items():
+        x, weight, target = empty(rows, hidden, dtype=dtype), empty(size, hidden, dtype=dtype), torch.empty(1, size)
+        head, wanted = Head(weight, softcap, torch.empty(size) if scaled else None), target if compared else None
+        tile = tiles.choose(card, vocabulary.case_of(x, weight, top_k, wanted)) if dtype == bf16 else None
+        yield f"summary {name}", partial(vocabulary.summarise, x, head, top_k, wanted), tile
+        narrow = empty(1, 1, dtype=dtype), empty(size, 1, dtype=dtype)
+        yield f"gradient {name}", partial(vocabulary.cross_entropy_and_gradient, *narrow, softcap, target), None
+
+
+def planted_launches(card):
+    """Bad tiles, which the checks must see through."""
+    q = empty(1, 512, 1, 256)
+    tile = Tile(128, 128, 256, 4, 1) if card.has_tma else Tile(64, 32, 256, 4, 3)
+    yield "planted", partial(attention.attend, q, q, q, Attention(Scoring(0.1)), tile), tile
 
 
 def attention_lengths():
     for tokens in range(1, 201):
-        q = torch.empty(1, tokens, 2, 64, dtype=torch.bfloat16)
+        q = empty(1, tokens, 2, 64)
         for queries in (q, q[:, :1]):
             attention.attend(queries, q, q, Attention(Scoring(0.1, 0.0, tokens // 2, 0)))
 
@@ -136,25 +156,21 @@ def qkv_lengths():
         qkv.qkv_steer(*kernel_arguments(case))
 
 
-def main(capability):
-    card = next(card for card in (cards.A100, cards.A6000, cards.H100) if card.capability == capability)
-    report = {"limit": card.shared_memory, "kernels": [], "compilations": {}}
-    subjects = qkv_launches, attention_launches, decode_step_launches, vocabulary_launches
-    for name, expects, launch in (each for launches in subjects for each in launches(card)):
-        with compiling_for(card) as compiled:
-            launch()
-        for kernel in compiled.values():
-            loads = [load for load in ("cp.async.bulk.tensor", "cp.async.cg") if load in kernel.ptx]
-            sizes = {"shared": kernel.shared_memory, "registers": kernel.registers, "spills": kernel.loop_spills}
-            report["kernels"].append({"name": name, "expects": expects, "loads": loads, **sizes})
-            expects = None  # a second kernel only combines results
-    if card is cards.H100:
-        for sweep in (qkv_lengths, attention_lengths):
-            with compiling_for(card) as compiled:
-                sweep()
-            report["compilations"][sweep.__name__] = len(compiled)
-    print(json.dumps(report))
+def sweeps(card):
+    return (("lengths qkv", qkv_lengths, None), ("lengths attention", attention_lengths, None))
+
+
+def main(card, pattern):
+    subjects = qkv_launches, real_attention_launches, other_attention_launches, layer_launches, vocabulary_launches
+    for launches in (*subjects, planted_launches, sweeps):
+        for name, launch, tile in launches(card):
+            if re.search(pattern, name):
+                with compiling_for(card) as compiled:
+                    launch()
+                for kernel in compiled.values():
+                    print(json.dumps({"name": name, "load": tile and tile.load, **kernel._asdict()}), flush=True)
+                    tile = None  # a second kernel only combines results
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(CARDS[int(sys.argv[1])], "".join(sys.argv[2:]))

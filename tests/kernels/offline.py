@@ -11,13 +11,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from disco_kernels.kernels import cards, plans
+
+_LOADS = {"tma": "cp.async.bulk.tensor", "pointer": "cp.async.cg"}
+
 
 class Compiled(NamedTuple):
     shared_memory: int
+    tensor_memory: int  # columns, on sm_100
     registers: int
-    loop_spills: list[int]  # for each loop that multiplies matrices, its loads and stores of spilled registers
-    ptx: str
-    ttgir: str
+    loads: list[str]  # "tma" and "pointer", for the asynchronous loads that it has
+    # In the innermost loops that multiply matrices:
+    loops: int
+    spills: int  # loads and stores of spilled registers
+    shared_stores: int
+    serialised: bool  # ptxas waits for each wgmma before it issues the next
 
 
 class _Driver:
@@ -48,18 +56,37 @@ def resources(code):
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", _inspect(code, "-res-usage")).groups()))
 
 
-def _loop_spills(code):
+def _product_loops(code):
+    """The instructions of each loop that multiplies matrices and holds no other such loop."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _inspect(code, "-sass"))]
     end = max(at for at, text in lines if "EXIT" in text)  # waits on a barrier jump back from beyond it
     jumps = [(int(jump[1], 16), at) for at, text in lines if at < end and (jump := re.search(r"BRA.*0x(\w+)", text))]
-    loops = [" ".join(text for at, text in lines if first <= at <= last) for first, last in jumps if first < last]
-    return [len(re.findall("LDL|STL", loop)) for loop in loops if "MMA" in loop]
+    products = [at for at, text in lines if re.search(r"\b(HMMA|HGMMA|UTC\w*MMA)", text)]
+    loops = [(first, last) for first, last in jumps if any(first <= at <= last for at in products)]
+    innermost = [loop for loop in loops if sum(loop[0] <= first and last <= loop[1] for first, last in loops) == 1]
+    return [[text for at, text in lines if first <= at <= last] for first, last in innermost]
+
+
+def _is_serialised(loop):
+    """Only the last wgmma of a product should signal that it is done."""
+    signals = ["gsb" in text for text in loop if "HGMMA" in text]
+    return len(signals) > 2 and all(signals)
 
 
 def _describe(kernel):
-    registers, stack = resources(kernel.asm["cubin"])
-    spills = _loop_spills(kernel.asm["cubin"]) if stack else []
-    return Compiled(kernel.metadata.shared, registers, spills, kernel.asm["ptx"], kernel.asm["ttgir"])
+    code, ptx = kernel.asm["cubin"], kernel.asm["ptx"]
+    loops = _product_loops(code) if "mma" in ptx else []
+    text = " ".join(text for loop in loops for text in loop)
+    return Compiled(
+        kernel.metadata.shared,
+        getattr(kernel.metadata, "tmem_size", None) or 0,
+        resources(code)[0],
+        [load for load, instruction in _LOADS.items() if instruction in ptx],
+        len(loops),
+        len(re.findall(r"\b(LDL|STL)", text)),
+        len(re.findall(r"\bSTS", text)),
+        any(map(_is_serialised, loops)),
+    )
 
 
 @contextlib.contextmanager
@@ -73,8 +100,10 @@ def compiling_for(card):
             compiled[kernel.hash] = _describe(kernel)
 
     triton.runtime.driver.set_active(_Driver(card))
-    with mock.patch.object(JITFunction, "run", compile_only), mock.patch("disco_kernels.kernels.cards.A6000", card):
-        from disco_kernels.kernels.cards import card_of
-
-        card_of.cache_clear()
+    with (
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(cards, "A6000", card),
+        mock.patch.object(plans, "is_noting", lambda: False),  # a plan would load the kernel on a GPU
+    ):
+        cards.card_of.cache_clear()
         yield compiled

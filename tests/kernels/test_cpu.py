@@ -17,6 +17,7 @@ from disco_kernels import files
 from disco_kernels.kernels.attention import Attention, Layout, Scoring
 from disco_kernels.kernels.cpu import attention, layer, linear, native, onednn, processor
 from disco_kernels.kernels.layer import Norm
+from tests.kernels.padding_cases import PADDINGS, check_padding
 from tests.ops import attention_cases, qkv_cases
 from tests.support import DEVICE, assert_as_accurate
 
@@ -142,6 +143,12 @@ def test_masked_keys_are_never_read():
     k[~real], v[~real] = torch.nan, torch.nan
     out = attention.attend(q, k, v, Attention(Scoring(0.25), Layout(key_mask=real)))
     attention_cases.assert_right(out, [(q[0], k[real], v[real])], {})
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("kind", PADDINGS)
+def test_nan_in_padding_reaches_no_query(kind, queries):
+    check_padding(attention.attend, kind, queries, torch.bfloat16)
 
 
 def test_a_graph_repeats_its_launches_on_new_values_in_little_memory(threads):

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,9 +11,10 @@ pytest.importorskip("triton")
 from disco_kernels.kernels import cards
 from disco_kernels.kernels.attention import Attention, Layout, Scoring
 from disco_kernels.kernels.triton import attention
+from disco_kernels.runtime import batches
+from tests.kernels.padding_cases import PADDINGS, check_padding
 from tests.kernels.tile_cases import skip_unless_it_runs
 from tests.ops.attention_cases import assert_right, indices, normal, scattered_into_pages
-from tests.support import DEVICE
 
 
 @pytest.fixture(params=[cards.A6000, cards.A100, cards.H100], ids=["A6000", "A100", "H100"])
@@ -38,15 +40,35 @@ def test_prefill(card, head_dim, softcap, left, storage):
     assert_right(out, [(q, k, v)], {"causal": True, "softcap": softcap, "window_size": (left, 0)})
 
 
-@pytest.mark.parametrize("hinted", [False, True])
 @pytest.mark.parametrize("queries", [1, 70])
-def test_masked_keys_have_no_weight(card, hinted, queries):
-    q, (k, v) = normal(1, queries, 1, 32).half(), normal(2, 1, 500, 1, 32).half()
-    mask = torch.ones(1, 500, dtype=torch.bool, device=DEVICE)
-    mask[0, :70] = mask[0, 300:303] = False
-    layout = Layout(None, indices([[70]]), mask, indices([300])) if hinted else Layout(key_mask=mask)
-    out = attention.attend(q, k, v, Attention(Scoring(32**-0.5, 0.0, -1, 0), layout))
-    assert_right(out, [(q[0], k[mask], v[mask])], {"causal": True})
+@pytest.mark.parametrize("kind", PADDINGS)
+def test_nan_in_padding_reaches_no_query(card, kind, queries):
+    check_padding(attention.attend, kind, queries, torch.float16)
+
+
+@pytest.mark.parametrize("lengths", [[70, 1, 33, 2], [25, 3, 1, 2, 9]], ids=["long", "short"])
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "page", "left", "listed"),
+    [(6, 64, 64, -1, "for this card"), (8, 256, 1, 40, "for this card"), (6, 32, 1, -1, "for another")],
+)
+def test_packed_prefill_from_a_list_of_tiles(card, lengths, heads, head_dim, page, left, listed, monkeypatch):
+    monkeypatch.setattr(batches, "card_of", lambda device: card)
+    counts = [length + 17 * number for number, length in enumerate(lengths)]
+    sequences = [
+        (normal(length, heads, head_dim).half(), *normal(2, count, 2, head_dim).half())
+        for length, count in zip(lengths, counts, strict=True)
+    ]
+    k, v, table = scattered_into_pages([each[1:] for each in sequences], page)
+    positions = np.concatenate(
+        [np.arange(count - length, count) for length, count in zip(lengths, counts, strict=True)]
+    )
+    layout = batches.Chunk(*[positions] * 4, np.cumsum([0, *lengths]), table.cpu().numpy()).layout(heads, k, v)
+    assert layout.tile_list is not None
+    if listed == "for another":  # as where a model's layers lie on unlike cards
+        layout = layout._replace(tile_list=layout.tile_list[:1], tile_rows=512)
+    q = torch.cat([each[0] for each in sequences])[None]
+    out = attention.attend(q, k, v, Attention(Scoring(head_dim**-0.5, 0.0, left, 0), layout))
+    assert_right(out, sequences, {"causal": True, "window_size": (left, 0)})
 
 
 def test_a_window_skips_the_blocks_outside_it(card):

@@ -61,7 +61,8 @@ def test_the_chunked_path_over_several_tiles(top_k):
 
 @needs_triton
 @pytest.mark.parametrize("card", [cards.A6000, cards.H100])
-def test_a_program_that_walks_several_tiles_in_a_partial_group(card, monkeypatch):
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_a_program_that_walks_several_tiles_in_a_partial_group(card, top_k, monkeypatch):
     from disco_kernels.kernels.triton import vocabulary as triton
 
     if DEVICE.type == "cuda" and card.has_tma and not cards.card_of(DEVICE).has_tma:
@@ -70,7 +71,8 @@ def test_a_program_that_walks_several_tiles_in_a_partial_group(card, monkeypatch
     monkeypatch.setattr(triton, "_GROUP", 2)
     monkeypatch.setattr(triton, "card_of", lambda _: card._replace(processors=1))
     x, head, target = case(100, 72, 900, torch.float16, 8.0, True, period=3)
-    check(triton.summarise(x, head, 5, target), x, head, 5, target)
+    target = target if top_k else None  # with neither, the tile is wider
+    check(triton.summarise(x, head, top_k, target), x, head, top_k, target)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

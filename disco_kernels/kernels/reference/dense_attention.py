@@ -11,13 +11,14 @@ _SCORES_AT_ONCE = 2**24
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout) -> Tensor:
-    """A query that sees no key gives zeros."""
+    """Keys past ``key_count`` must be finite; padding need not be. A query that sees no key gives zeros."""
     batch, queries, heads, _ = q.shape
     keys = k.shape[1]
     if q.numel() == 0 or keys == 0:
         return q * 0
     if is_plain_causal(q, k, scoring, layout):
         return _sdpa(q, k, v, scoring.scale, causal=True)
+    k, v = _without_padding(k, v, layout)
     # Short chunks also skip most of what a causal mask hides.
     size = max(1, min(256, _SCORES_AT_ONCE // (batch * heads * keys)))
     if queries <= size:
@@ -38,6 +39,17 @@ def is_plain_causal(q: Tensor, k: Tensor, scoring: Scoring, layout: Layout) -> b
     square = q.shape[1] == k.shape[1]
     whole = not layout.is_ragged and layout.first_key is None and layout.key_mask is None
     return square and unwindowed and whole and scoring.right == 0 and not scoring.softcap
+
+
+def _without_padding(k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Puts zeros in the padding. It may hold NaN, which a weight of 0 would not hide."""
+    if layout.first_key is None and layout.key_mask is None:
+        return k, v
+    first_key = None if layout.first_key is None else layout.first_key.amin(1, keepdim=True)
+    real = visible(Scoring(1.0), layout._replace(first_key=first_key), 1, k.shape[1], k.device)
+    assert real is not None
+    real = real.permute(0, 3, 1, 2)
+    return torch.where(real, k, 0.0), torch.where(real, v, 0.0)
 
 
 def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout, start: int, stop: int) -> Tensor:
@@ -91,7 +103,6 @@ def visible(
 
 def attend_masked(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:
     """Attention under a 4-D mask, which is true where a key is seen, or else is added to the scores."""
-    k, v = without_padding(k, mask), without_padding(v, mask)
     if scoring.softcap:
         return weigh(weights(q, k, scoring, mask), v)
     out = _sdpa(q, k, v, scoring.scale, mask)
@@ -99,13 +110,6 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, mask: Tenso
         # What a query with no key gets depends on which GPU kernel SDPA picks.
         out = out.masked_fill(~mask.any(-1, keepdim=True).transpose(1, 2), 0.0)
     return out
-
-
-def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Keys or values with zeros where no query looks. Padding may hold NaN, which a weight of 0 would not hide."""
-    if mask is None or mask.dtype != torch.bool:
-        return x
-    return torch.where(mask.any((1, 2))[..., None, None], x, 0.0)
 
 
 def weights(q: Tensor, k: Tensor, scoring: Scoring, mask: Tensor | None) -> Tensor:

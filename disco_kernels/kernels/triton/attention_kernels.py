@@ -153,7 +153,8 @@ def attention_kernel(
     """``queries`` and ``keys`` are the lengths of q's and k's rows; ``left`` and ``right`` are huge, not -1, for all.
 
     With ``log_totals``, ``splits`` programs share a tile's keys and ``out`` takes their float32 partial results.
-    The output is summed in ``PARTS`` accumulators, side by side.
+    The output is summed in ``PARTS`` accumulators, side by side, because Triton gives each warp rows of its own only in
+    a product that is no wider than it is tall.
     """
     # Heads vary fastest, so that they share keys in L2. The last rows, which see the most keys, go first.
     program = tl.program_id(0)
