@@ -69,10 +69,8 @@ def case_of(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Case:
     packed = layout.query_starts is not None
     most = _MOST_PACKED_DECODE_ROWS if packed else _MOST_DECODE_ROWS
     kernel = "decode" if queries == 1 or queries * group <= most else "prefill"
-    if packed:
-        rows = -(-q.shape[1] * group // sequences)
-    else:
-        rows = queries * group if kernel == "decode" else queries
+    typical = -(-q.shape[1] * group // sequences) if packed else queries * group
+    rows = typical if packed or kernel == "decode" else queries
     page = 0 if layout.block_table is None else k.shape[1]
     aligned = layout.addresses is None and is_aligned(k) and is_aligned(v)
     return Case(kernel, 8 * q.element_size(), rows, q.shape[3], aligned=aligned, page=page)

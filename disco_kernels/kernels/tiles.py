@@ -63,10 +63,7 @@ def choose(card: Card, case: Case) -> Tile:
 
 def qkv_backends(card: Card, case: Case) -> tuple[str, ...]:
     """In order of preference: those of every rule that holds, so that one can stand in for another."""
-    tile = next(preferred(card, case), None)
-    if tile is None:
-        return ("unfused",)
-    facts = _facts(card, case, tile)
+    facts = _facts(card, case, choose(card, case))
     rules = _rules(_tables(card), "qkv_backends")
     return tuple(dict.fromkeys(name for rule in rules if _holds(rule["when"], facts) for name in rule["use"]))
 

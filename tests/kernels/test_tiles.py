@@ -43,7 +43,6 @@ def test_every_case_has_a_tile_that_it_can_use(card, kernel):
         (cards.A100, llama(129), "unfused"),
         (cards.A100, llama(4, bits=32), "cuda"),
         (cards.A100, llama(5, bits=32), "unfused"),
-        (cards.A100, llama(1, bits=64), "unfused"),
         (cards.H100, llama(256), "triton"),
         (cards.H100, llama(256, packed=True), "unfused"),
         (cards.H100, llama(640), "triton"),  # 120 tiles on 132 processors

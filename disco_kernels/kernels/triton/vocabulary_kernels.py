@@ -89,7 +89,7 @@ def summary_kernel(
         best = tl.where(place < top_k, LOWEST, -LOWEST) + tl.zeros((ROWS, TOP), tl.float32)
         best_tokens = tl.zeros((ROWS, TOP), tl.int32)
 
-    # Addresses that are hoisted out of this loop spill on Ampere. The minimum with 0 adds nothing, but keeps them in it.
+    # Addresses hoisted out of this loop spill on Ampere. The minimum with 0 adds nothing, but keeps them in it.
     for tile in tl.range(tl.cdiv(tl.minimum(span, VOCABULARY - stretch * span), COLUMNS), disable_licm=True):
         first_token = stretch * span + tile * COLUMNS
         row = tl.minimum(first_row + tl.minimum(first_token, 0) + tl.arange(0, ROWS), rows - 1)
