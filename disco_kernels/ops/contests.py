@@ -162,9 +162,12 @@ class _Maker:
         case = case_of(q, k, v, call.layout)
         ways = self._tiled(attention.ATTENTION, case)
         if case.kernel == "prefill" and not page and not self._sizes.softcap:
-            others = ["torch", "cudnn"] if q.is_cuda and attention_routes.fits_cudnn(q, k, v) else ["torch"]
+            untuned = attention_routes.route_of("attention", q, k, v, call, "auto")
+            # cuDNN builds a plan for every new length, which a race does not see and a short prompt cannot repay.
+            with_cudnn = untuned == "cudnn" or (tokens > 256 and q.is_cuda and attention_routes.fits_cudnn(q, k, v))
+            others = ["torch", "cudnn"] if with_cudnn else ["torch"]
             ways += [Way(name, run=functools.partial(attention_routes.run_on, name)) for name in others]
-            ways = _led_by(attention_routes.route_of("attention", q, k, v, call, "auto"), ways)
+            ways = _led_by(untuned, ways)
         rows = _up_to(case.rows, PROMPT_TOKENS, tokens) if case.kernel == "prefill" else {"min": case.rows}
         return Contest(attention.ATTENTION, arguments, case, ways, ("head_dim", "page", "aligned"), rows)
 

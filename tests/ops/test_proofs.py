@@ -1,7 +1,9 @@
 """Whatever is wrong with a kernel or the machine, "auto" gives the right result and says so once."""
 
+import copy
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -248,3 +250,29 @@ def test_a_failed_qkv_kernel_gives_way_to_the_next_backend(monkeypatch):
         q, _, _ = dk.ops.qkv_steer(x[None], *weights, head_dim=16)
     assert kernels == ["pointer"] * 2 and len(caught) == 1 and "no CUDA QKV kernel" in caught[0]
     torch.testing.assert_close(q.flatten(), (x.float() @ weights[0].float().T).flatten().half())
+
+
+@pytest.mark.gpu
+def test_proofs_add_under_a_second_to_a_cold_start(monkeypatch, tmp_path):
+    """A layer of LLaMA 3.1 8B's sizes. The first run compiles, which a start without proofs must do too."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 14_336, "vocab_size": 128_256, "head_dim": 128}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 1, "initializer_range": 0.02}
+    with DEVICE:
+        model = tiny_model(**sizes).bfloat16()
+    seconds, try_it = [], proofs._try
+
+    def timed(*arguments):
+        began, verdict = time.perf_counter(), try_it(*arguments)
+        seconds.append(time.perf_counter() - began)
+        assert verdict is not None and not verdict.failure, verdict
+        return verdict
+
+    monkeypatch.setattr(proofs, "_try", timed)
+    for start in "compiling", "cold":
+        monkeypatch.setenv("DISCO_CACHE", str(tmp_path / start))
+        restart()
+        seconds.clear()
+        fresh = copy.deepcopy(model)  # with no graph of its own yet
+        with dk.steer(fresh, random_steering(fresh), q=1.0, v=1.0):
+            dk.generate(fresh, tokens(1, 40), max_new_tokens=3)
+    assert len(seconds) > 5 and sum(seconds) < 1
