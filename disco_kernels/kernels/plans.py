@@ -5,9 +5,10 @@ the arguments' shapes, strides, dtypes and alignment, so it is noted on the firs
 addresses.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -22,6 +23,7 @@ _SCALARS = frozenset((int, float, bool, str, type(None)))
 class _Notes(threading.local):
     launches: list[tuple[Callable[..., Any], Sequence[Any]]] | None = None
     allocated: list[Tensor]
+    only_compiling = False
 
 
 _NOTES = _Notes()
@@ -39,6 +41,20 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 def current_stream(device_index: int) -> int:
     """The raw handle, as Triton reads it, because making a Stream object takes as long as a launch."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+@contextlib.contextmanager
+def only_compiling() -> Iterator[None]:
+    """In this thread, Triton's launchers compile their kernels and launch none. They must be given a tile."""
+    _NOTES.only_compiling = True
+    try:
+        yield
+    finally:
+        _NOTES.only_compiling = False
+
+
+def is_only_compiling() -> bool:
+    return _NOTES.only_compiling
 
 
 def is_noting() -> bool:

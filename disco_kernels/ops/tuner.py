@@ -1,10 +1,13 @@
 """Times every backend and tile on the machine at hand, and stores the winners where "auto" finds them."""
 
+import contextlib
 import functools
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from ..files import cache_folder
-from ..kernels import tiles
+from ..kernels import plans, tiles
 from ..kernels.capture import collector_paused
 from ..kernels.cards import card_of
 from ..kernels.cpu.native import DTYPES
@@ -121,6 +124,7 @@ def _run(
 
 def _hold(model: str, contest: Contest, table: dict[str, Any], deadline: float) -> Outcome | None:
     """None if time ran out. A contest that is cut short decides nothing."""
+    _compile(contest)
     truth, runs, rejected = contest.kernel.truth(*contest.arguments), {}, {}
     for way in contest.ways:
         if time.monotonic() > deadline:
@@ -138,6 +142,17 @@ def _hold(model: str, contest: Contest, table: dict[str, Any], deadline: float) 
     facts = {name: getattr(case, name) for name in contest.scope if name in ("page", "lists", "width", "outputs")}
     setting = " ".join(f"{name}={value}" for name, value in facts.items() if value)
     return Outcome(model, case.kernel, case.rows, setting, str(contest.ways[0]), winner, seconds, rejected)
+
+
+def _compile(contest: Contest) -> None:
+    """Every tile at once, since compiling takes most of the time and Triton lets other threads run meanwhile."""
+
+    def compile_one(way: Way) -> None:
+        with plans.only_compiling(), contextlib.suppress(Exception):  # its turn will raise the error again
+            proofs.launcher_of(contest.kernel, way.tile)(*contest.arguments)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(compile_one, (way for way in contest.ways if way.tile)))
 
 
 def _failure(way: Way, launcher: Callable[..., Any], contest: Contest, truth: list[torch.Tensor]) -> str:

@@ -151,6 +151,14 @@ def test_every_kind_of_contest_is_held_and_stored(monkeypatch, card):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_compiling_ahead_launches_nothing(monkeypatch, card):
+    contest, seen = next(contests.contests(SMALL["small"], DEVICE, torch.float16))(), []
+    out = contest.arguments[-1].q.zero_()
+    monkeypatch.setattr(qkv, "launch", lambda *a, **k: seen.append(common.launch(*a, **k)))
+    tuner._compile(contest)
+    assert len(seen) == sum(way.tile is not None for way in contest.ways) > 1 and not out.any()
+
+
 def test_sizes_come_from_a_configuration():
     assert Sizes.of(tiny_model("gemma2").config) == (48, 4, 2, 32, 64, 97, 2.0, 8.0)
 

@@ -24,7 +24,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     # Triton launches on the current device, wherever the tensors are.
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
-        compiled = kernel[grid](*args, enable_fp_fusion=True, **options)  # newer Tritons default to off
+        # Newer Tritons leave fusion off by default.
+        compiled = kernel.run(*args, grid=grid, warmup=plans.is_only_compiling(), enable_fp_fusion=True, **options)
         if plans.is_noting() and not INTERPRETED.value:  # a compiled kernel takes every argument, by position
             plans.note(compiled[(*grid, 1, 1)[:3]], (*args, *(options[name] for name in kernel.arg_names[len(args) :])))
 
