@@ -61,8 +61,7 @@ def test_the_chunked_path_over_several_tiles(top_k):
 
 @needs_triton
 @pytest.mark.parametrize("card", [cards.A6000, cards.H100])
-@pytest.mark.parametrize("top_k", [0, 5])
-def test_a_program_that_walks_several_tiles_in_a_partial_group(card, top_k, monkeypatch):
+def test_a_program_that_walks_several_tiles_in_a_partial_group(card, monkeypatch):
     from disco_kernels.kernels.triton import vocabulary as triton
 
     if DEVICE.type == "cuda" and card.has_tma and not cards.card_of(DEVICE).has_tma:
@@ -71,8 +70,10 @@ def test_a_program_that_walks_several_tiles_in_a_partial_group(card, top_k, monk
     monkeypatch.setattr(triton, "_GROUP", 2)
     monkeypatch.setattr(triton, "card_of", lambda _: card._replace(processors=1))
     x, head, target = case(100, 72, 900, torch.float16, 8.0, True, period=3)
-    target = target if top_k else None  # with neither, the tile is wider
-    check(triton.summarise(x, head, top_k, target), x, head, top_k, target)
+    full = triton.summarise(x, head, 5, target)
+    check(full, x, head, 5, target)
+    wide = triton.summarise(x, head, 0, None)  # with no lists to keep, the tile is twice as wide
+    check(full._replace(log_sum_exp=wide.log_sum_exp, entropy=wide.entropy), x, head, 5, target)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
