@@ -63,6 +63,8 @@ def _product_loops(code):
     jumps = [(int(jump[1], 16), at) for at, text in lines if at < end and (jump := re.search(r"BRA.*0x(\w+)", text))]
     products = [at for at, text in lines if re.search(r"\b(HMMA|HGMMA|UTC\w*MMA)", text)]
     loops = [(first, last) for first, last in jumps if any(first <= at <= last for at in products)]
+    if products and not loops:  # ptxas has unrolled it
+        loops = [(products[0], products[-1])]
     innermost = [loop for loop in loops if sum(loop[0] <= first and last <= loop[1] for first, last in loops) == 1]
     return [[text for at, text in lines if first <= at <= last] for first, last in innermost]
 
