@@ -109,7 +109,7 @@ def _sweep(
             else:
                 v_rows = v_base + (outer_index * v_strides[0] + inner_index * v_strides[1])
                 values = _load_columns(v_rows, v_strides[3], filled, part, WIDTH // PARTS, DIM)
-            sums += (dot(weights, values, weighted[part]),)
+            sums += (dot(weights, values, weighted[part]),)  # type: ignore[assignment]
         weighted = sums
     return weighted, total, top
 
