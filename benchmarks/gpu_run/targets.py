@@ -10,7 +10,6 @@ KERNELS = {
     "Triton QKV": "test_triton_qkv",
     "Triton attention": "test_triton_attention",
     "Triton residual sum": "test_triton_layer",
-    "Triton norm of q and k": "test_triton_head_norm",
     "Triton vocabulary": "test_triton_vocabulary",
     "CUDA QKV": "test_cuda",
 }

@@ -29,7 +29,7 @@ def _verdict(reports: list[Any]) -> dict[str, str]:
         if report.failed:
             if missing := _MISSING.search(report.longreprtext):
                 return {"outcome": "skipped", "detail": f"needs {missing[1]}"}
-            return {"outcome": "failed", "detail": report.longreprtext[-4000:]}
+            return {"outcome": "failed", "detail": f"{report.capstderr[-1500:]}\n{report.longreprtext[-4000:]}".strip()}
         if report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
             return {"outcome": "skipped", "detail": reason.removeprefix("Skipped: ")}

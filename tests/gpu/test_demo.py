@@ -23,7 +23,8 @@ def test_the_demo_decodes_in_graphs_with_a_device_map(tmp_path, monkeypatch, cap
     monkeypatch.setattr(demo, "load_model", lambda options: (model, tiny_tokenizer()))
     graph = torch.cuda.CUDAGraph
     with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
-        assert main(["--traceback", "demo"]) == 0
-    assert "held-out pairs" in capsys.readouterr().out
+        status = main(["--traceback", "demo"])
+    printed = capsys.readouterr()
+    assert status == 0 and "held-out pairs" in printed.out, printed.err
     assert dk.explain(model, quiet=True).obstacles == []
     assert replay.call_count >= 39  # one for each new token but the first

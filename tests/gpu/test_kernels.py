@@ -136,7 +136,7 @@ def test_triton_layer_offset(name):
     assert_follows(out, lambda x, table: x + table[slots] * (slots >= 0)[:, None], x, table)
 
 
-def test_triton_head_norm(name):
+def test_triton_layer_head_norm(name):
     shape, tokens = SHAPES[name], 100
     inputs = [normal(1, tokens, heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads)]
     weights, angles = normal(2, shape.head_dim), 3 * normal(1, tokens, shape.head_dim // 2)
