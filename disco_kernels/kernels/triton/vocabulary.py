@@ -1,4 +1,4 @@
-"""Launchers and tile sizes for the vocabulary kernels."""
+"""Launchers for the vocabulary kernels."""
 
 from typing import Any
 
@@ -8,10 +8,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..cards import Card, card_of, is_aligned
+from .. import tiles
+from ..cards import card_of, is_aligned
 from ..reference.vocabulary import GAIN, back_project
+from ..tiles import Case, Tile
 from ..vocabulary import MAX_TOP_K, Head, Parts, Summary
-from .common import Tile, as_rows, launch
+from .common import as_rows, launch
 from .vocabulary_kernels import gradient_kernel, summary_kernel
 
 _GROUP = 8  # tiles of rows that run together: 7 MB of Gemma 2 9B's states
@@ -19,20 +21,14 @@ _STRETCHES = 32  # longer ones admit fewer candidates to the lists, and shorter 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
-def choose_tile(card: Card, x: Tensor, weight: Tensor) -> Tile:
-    if x.dtype == torch.float32:
-        return Tile(64, 64, 32, 8, 3)
-    if len(x) <= 16:  # streams the weights
-        return Tile(16, 128, 64, 4, 4)
-    # The reductions need the accumulator several times over, so it is half as large as a plain product's.
-    if card.has_tma and is_aligned(x) and is_aligned(weight):
-        return Tile(128, 128, 64, 8, 5, "tma")
-    return Tile(128, 128, 64 if card.is_roomy else 32, 8, 4)
+def case_of(x: Tensor, weight: Tensor, top_k: int, target: Tensor | None) -> Case:
+    aligned, lists = is_aligned(x) and is_aligned(weight), top_k > 0 or target is not None
+    return Case("summary", 8 * x.element_size(), len(x), 0, x.shape[1], len(weight), aligned, lists=lists)
 
 
 def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Tile | None = None) -> Summary:
     card, x, weight = card_of(x.device), as_rows(x), as_rows(head.weight)
-    tile = tile or choose_tile(card, x, weight)
+    tile = tile or tiles.choose(card, case_of(x, weight, top_k, target))
     (rows, hidden), vocabulary = x.shape, len(weight)
     row_tiles, column_tiles = triton.cdiv(rows, tile.rows), triton.cdiv(vocabulary, tile.columns)
     span = triton.cdiv(column_tiles, max(_STRETCHES, 4 * card.processors // row_tiles)) * tile.columns
