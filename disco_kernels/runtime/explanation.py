@@ -10,7 +10,7 @@ from ..kernels.attention import Attention, Layout
 from ..models.anatomy import Anatomy, anatomy_of
 from ..models.decoder import attentions_of, find_decoder, home_of
 from ..models.families import family_of
-from ..ops import attention_routes
+from ..ops import attention_routes, proofs, tuned
 from ..ops.choice import route
 from ..patch.patching import borrowed
 from ..patch.slow_paths import Obstacle, machine_obstacles
@@ -26,7 +26,7 @@ _NAMES = {
 }  # fmt: skip
 _WHY = {
     "cpu": "Products go to whichever was fastest when this machine timed them.",
-    "cuda": "Kernels are picked for this card from a built-in table, by the number of tokens.",
+    "cuda": "Kernels are picked for this card from {table}, by the number of tokens. Each is checked at first use.",
 }
 
 
@@ -72,10 +72,14 @@ def explain(model: Any, *, quiet: bool = False) -> Explanation:
             step = "layer by layer" if ungraphed else _decode_step(packed)
             routes |= {"Generation": f"the accelerated loop; a step runs {step}", "Scoring": "packed, sharing prefixes"}
         found = (*machine_obstacles(backend, device, dtype), unpackable, ungraphed)
-    reason = _WHY.get(device.type, "This device has no kernels.") if backend == "auto" else f"You chose {backend!r}."
-    reason = "No kernel of ours runs in its layers." if state.why_general else reason
+    tuning = tuned.load(device) if device.type == "cuda" and backend != "torch" else tuned.Loaded()
+    why = _WHY.get(device.type, "This device has no kernels.").format(table=tuning.path or "a built-in table")
+    why = "No kernel of ours runs in its layers." if state.why_general else why
+    reason = why if backend == "auto" else f"You chose {backend!r}."
+    obstacles = list({each.cause: each for each in (*found, tuning.obstacle) if each}.values())
+    obstacles += [] if backend == "torch" else proofs.kernel_obstacles(device, dtype)
     name = f"{type(model).__name__} in {str(dtype).removeprefix('torch.')} on {device}"
-    explanation = Explanation(name, routes, reason, list({each.cause: each for each in found if each}.values()))
+    explanation = Explanation(name, routes, reason, obstacles)
     if not quiet:
         print(explanation)
     return explanation
@@ -98,6 +102,7 @@ def _decode_step(packed: PackedDecoder) -> str:
 def _op_routes(decoder: Any, backend: str, like: torch.Tensor) -> dict[str, str]:
     geometry, scoring = decoder.disco_state.geometry, attentions_of(decoder)[0].scoring()
     sizes = {"width": geometry.hidden, "head_dim": geometry.head_dim}
+    qkv = sizes | {"outputs": (geometry.heads + 2 * geometry.kv_heads) * geometry.head_dim}
 
     def attention(tokens: int) -> str:
         q, k = (like.new_empty(1, tokens, heads, geometry.head_dim) for heads in (geometry.heads, geometry.kv_heads))
@@ -105,7 +110,7 @@ def _op_routes(decoder: Any, backend: str, like: torch.Tensor) -> dict[str, str]
 
     return {
         "Products": _by_tokens([route("linear", backend, like, rows=n) for n in _TOKENS]),
-        "Projection, steering, RoPE": _by_tokens([route("qkv", backend, like, rows=n, **sizes) for n in _TOKENS]),
+        "Projection, steering, RoPE": _by_tokens([route("qkv", backend, like, rows=n, **qkv) for n in _TOKENS]),
         "Attention": _by_tokens([attention(n) for n in _TOKENS]),
         "Norms and activation": _NAMES[route("norm", backend, like, **sizes)],
     }

@@ -16,6 +16,7 @@ from ..models.families import family_of
 from ..models.stock import unwrapped
 from ..models.unembedding import described_tail, finish_logits, stock_head
 from ..ops import attention_routes, vocabulary
+from ..ops.choice import route
 from ..ops.layer import kernels
 from ..patch.activations import Readings
 from ..patch.forward_pass import ForwardPass
@@ -83,7 +84,7 @@ class _PackedPass(ForwardPass):
         if space not in self._batch.added or self._batch.addresses is None:
             return super().steer(space, layer, x)
         x = x.contiguous()
-        kernels("triton", "layer").add_offset(
+        kernels(route("offset", self.backend, x), "layer").add_offset(
             x, self._batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], self.slots
         )
         return x

@@ -70,7 +70,10 @@ def test_a_program_that_walks_several_tiles_in_a_partial_group(card, monkeypatch
     monkeypatch.setattr(triton, "_GROUP", 2)
     monkeypatch.setattr(triton, "card_of", lambda _: card._replace(processors=1))
     x, head, target = case(100, 72, 900, torch.float16, 8.0, True, period=3)
-    check(triton.summarise(x, head, 5, target), x, head, 5, target)
+    full = triton.summarise(x, head, 5, target)
+    check(full, x, head, 5, target)
+    wide = triton.summarise(x, head, 0, None)  # with no lists to keep, the tile is twice as wide
+    check(full._replace(log_sum_exp=wide.log_sum_exp, entropy=wide.entropy), x, head, 5, target)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
