@@ -2,7 +2,7 @@
 //
 // Defined by the launcher, besides what row_pair.cuh needs: Offset, Angle, Slot, HALF, Q_PAIRS and KV_PAIRS.
 // A null bias, offset, slots, cos or kv_rows is absent.
-// `addresses`, if any, replaces the three offsets, k_out and v_out.
+// `addresses`, if any, replaces the three offsets, k_out and v_out. kernels/addresses.py names its entries.
 #include "row_pair.cuh"
 
 template <class T> __device__ T pick(int part, T q, T k, T v) { return part == 0 ? q : part == 1 ? k : v; }
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
   const unsigned batch = unsigned(warp.row) / unsigned(tokens), token = unsigned(warp.row) % unsigned(tokens);
   const Slot slot = has_token && slots ? slots[batch * slot_batch_stride + token * slot_token_stride] : 0;
   const Offset* table =
-      addresses ? reinterpret_cast<const Offset*>(addresses[part]) : pick(part, q_offset, k_offset, v_offset);
+      addresses ? reinterpret_cast<const Offset*>(addresses[QKV_OFFSETS + part]) : pick(part, q_offset, k_offset, v_offset);
 
   float low = 0, high = 0, biases[2] = {}, offsets[2] = {}, c = 1, s = 0;
   Element* out = nullptr;
@@ -49,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
       const Size angle = batch * angle_batch_stride + token * angle_token_stride + pair % HALF;
       c = widen(cos[angle]), s = widen(sin[angle]);
     }
-    out = addresses && part > 0 ? reinterpret_cast<Element*>(addresses[2 + part]) : pick(part, q_out, k_out, v_out);
+    const int cache = part == 1 ? KEY_CACHE : VALUE_CACHE;
+    out = addresses && part > 0 ? reinterpret_cast<Element*>(addresses[cache]) : pick(part, q_out, k_out, v_out);
     out += (kv_rows && part > 0 ? kv_rows[warp.row] : warp.row) * width + column;
   });
   if (!has_token) return;

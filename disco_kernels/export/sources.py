@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import has_file
 
+from ..compat import hub_revision, uncompiled
 from ..models.decoder import find_decoder
 from ..models.sharding import is_sharded
-from ..models.stock import uncompiled
 from ..runtime.identity import Identity, identify
 from .biases import exportable_family
 
@@ -96,7 +96,7 @@ class _Loaded(Source):
             config.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
             if config.tie_word_embeddings:
                 del self._tensors["lm_head.weight"]
-        self.name, self.revision = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
+        self.name, self.revision = model.config.name_or_path, hub_revision(model.config)
         self.config = json.loads(config.to_json_string())
         self.sizes = {name: tensor.nbytes for name, tensor in self._tensors.items()}
 

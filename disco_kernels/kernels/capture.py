@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import stop_allocating_to
+
 _SAME = 0.05  # of a row's norm. A replay runs the same kernels, and a wrong one is off by the whole result
 
 
@@ -67,6 +69,6 @@ def _first_of(error: BaseException) -> BaseException:
 def _recover(pool: Any, stream: Any) -> None:
     """Some PyTorch releases leave their allocator and random generator waiting for a failed capture to end."""
     with contextlib.suppress(AttributeError, RuntimeError):  # where the allocator is not waiting
-        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        stop_allocating_to(pool)
     with contextlib.suppress(RuntimeError):  # the end of any capture frees the generator
         _record(lambda: torch.zeros(1, device="cuda"), None, stream)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from ..compat import raw_stream
+
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 Guard = Callable[[Callable[[], Any], tuple[Any, ...]], Any]  # given the launch and its arguments, runs it or another
 _MOST_PLANS = 256  # of one launcher; a growing cache brings a new shape with each token
@@ -39,8 +41,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) 
 
 
 def current_stream(device_index: int) -> int:
-    """The raw handle, as Triton reads it, because making a Stream object takes as long as a launch."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+    return raw_stream(device_index)
 
 
 @contextlib.contextmanager

@@ -28,8 +28,7 @@ class Outputs(NamedTuple):
     k: Tensor
     v: Tensor
     kv_rows: Tensor | None = None  # int32 [batch * tokens]: the row of k and v for each token, if they are a cache
-    # int64 [5], read when the kernel runs: the float32 q, k and v offset tables (0 is none), then k and v themselves.
-    # Each is 16-byte aligned. Only the GPU kernels take it.
+    # See addresses.py. If it is given, it replaces the offsets, k and v. Only the GPU kernels take it.
     addresses: Tensor | None = None
 
     @classmethod

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..kernels.attention import Layout
 from ..kernels.reference import dense_attention
-from ..models.decoder import Decoder, attentions_of, find_decoder, home_of
+from ..models.decoder import Decoder, Model, attentions_of, find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.families import family_of, setting
 from ..models.hooks import ThreadHook, register
@@ -27,7 +27,7 @@ def _fused_decoder(model: nn.Module) -> Decoder:
 
 
 @torch.no_grad()
-def last_attention(model: Any, input_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+def last_attention(model: Model, input_ids: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     """The last token's attention weights ``[layers, heads, tokens]`` in the unsteered model; and with the query
     ``offsets`` of each layer alone."""
     attentions, weights = attentions_of(_fused_decoder(model)), []
@@ -52,7 +52,7 @@ def last_attention(model: Any, input_ids: Tensor, offsets: Tensor) -> tuple[Tens
 
 
 @torch.no_grad()
-def head_writes(model: Any, vectors: Tensor) -> tuple[Tensor, Tensor]:
+def head_writes(model: Model, vectors: Tensor) -> tuple[Tensor, Tensor]:
     """What each of ``vectors [layers, heads or kv_heads, head_dim]`` adds to the stream, from its heads' output.
 
     Returns directions ``[layers, heads, hidden]`` with a root mean square of 1, and lengths before any post-norm.

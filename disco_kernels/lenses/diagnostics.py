@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data.texts import Sample, Texts
 from ..models.anatomy import geometry_of
-from ..models.decoder import context_of, find_decoder, home_of
+from ..models.decoder import Decoder, Model, context_of, find_decoder, home_of
 from ..progress import progress_bar
 from . import residual_stream
 from .inputs import checked_count, checked_tokens
@@ -51,7 +51,7 @@ class Diagnostics:
 
 @torch.no_grad()
 def diagnose(
-    model: Any,
+    model: Model,
     tokenizer: Any,
     texts: Texts,
     lenses: Sequence[Lens] | Mapping[str, Lens] | None = None,
@@ -89,7 +89,7 @@ def diagnose(
     return Diagnostics(windows.numel(), kl, norms, counts, *moments.similarities(remove), remove)
 
 
-def _by_name(lenses: Sequence[Lens] | Mapping[str, Lens], decoder: Any) -> dict[str, Lens]:
+def _by_name(lenses: Sequence[Lens] | Mapping[str, Lens], decoder: Decoder) -> dict[str, Lens]:
     named = dict(lenses) if isinstance(lenses, Mapping) else {}
     for number, lens in enumerate([] if isinstance(lenses, Mapping) else lenses, 1):
         named[f"{lens.name} ({number})" if lens.name in named else lens.name] = lens

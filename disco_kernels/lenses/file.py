@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..files import TensorFormat
 from ..models.anatomy import geometry_of
-from ..models.decoder import find_decoder
+from ..models.decoder import Model, find_decoder
 from ..runtime.identity import Identity, difference
 from ..steering import Geometry
 from . import residual_stream
@@ -40,7 +40,7 @@ def write(
     FORMAT.write(path, tensors, fields, overwrite=overwrite)
 
 
-def read(path: Path, model: Any, identity: Identity | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read(path: Path, model: Model, identity: Identity | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Refuses a file for another shape of model; or, given the model's identity, for another model."""
     geometry, (tensors, fields) = geometry_of(find_decoder(model)), FORMAT.read(path)
     try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..models.anatomy import geometry_of
-from ..models.decoder import find_decoder, home_of
+from ..models.decoder import Model, find_decoder, home_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..steering import Steering
@@ -46,7 +46,7 @@ class AttentionShift:
         return (self.after - self.before).abs().sum(-1) / 2
 
 
-def _vectors(model: Any, steering: Steering, space: str) -> Tensor:
+def _vectors(model: Model, steering: Steering, space: str) -> Tensor:
     if not isinstance(steering, Steering):
         raise TypeError(f"expected a Steering, not {type(steering).__name__}")
     steering.validate(geometry_of(find_decoder(model)))
@@ -54,7 +54,7 @@ def _vectors(model: Any, steering: Steering, space: str) -> Tensor:
 
 
 @torch.no_grad()
-def value_tokens(model: Any, steering: Steering, *, top_k: int = 10, space: str = "v") -> ValueTokens:
+def value_tokens(model: Model, steering: Steering, *, top_k: int = 10, space: str = "v") -> ValueTokens:
     """The tokens that each head's vector writes directly, through the output projection and the unembedding.
 
     A "v" vector is written by every query head of its group. ``space`` may also be "head_out".
@@ -71,7 +71,7 @@ def value_tokens(model: Any, steering: Steering, *, top_k: int = 10, space: str 
 
 
 def attention_shift(
-    model: Any, input_ids: Any, steering: Steering, *, q: float | None = None, position: int = -1
+    model: Model, input_ids: Any, steering: Steering, *, q: float | None = None, position: int = -1
 ) -> AttentionShift:
     """How query steering re-weights one token's attention over a prompt (equation 6 of the DISCO paper).
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.vocabulary import Head
 from ..models.anatomy import geometry_of
-from ..models.decoder import find_causal_lm, find_decoder, home_of
+from ..models.decoder import Model, find_causal_lm, find_decoder, home_of
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
 from ..ops.backends import check_name, require
@@ -39,7 +39,7 @@ class Lens:
 
     name = "lens"
 
-    def __init__(self, model: Any, *, at: str = "residual", backend: str = "auto") -> None:
+    def __init__(self, model: Model, *, at: str = "residual", backend: str = "auto") -> None:
         decoder = find_decoder(model)
         if at not in residual_stream.PLACES:
             raise ValueError(f"a lens reads at {' or '.join(map(repr, residual_stream.PLACES))}, not {at!r}")

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..kernels.vocabulary import Head
-from ..models.decoder import find_causal_lm
+from ..models.decoder import Model, find_causal_lm
 from ..models.hooks import ThreadHook
 from ..models.unembedding import Unembedding
 from .lens import Lens
 
 
-def unembedding_norms(model: Any, p: float = 2.0) -> Tensor:
+def unembedding_norms(model: Model, p: float = 2.0) -> Tensor:
     """The p-norm of each token's unembedding vector, float32 ``[vocabulary]``."""
     return _norms(Unembedding(model).head.weight, _checked_p(p)).cpu()
 
@@ -48,7 +48,7 @@ class NormedLens(Lens):
     name = "Normed Lens"
 
     def __init__(
-        self, model: Any, *, p: float = 2.0, only_above_one: bool = False, power: float = 1.0, **options: Any
+        self, model: Model, *, p: float = 2.0, only_above_one: bool = False, power: float = 1.0, **options: Any
     ) -> None:
         super().__init__(model, **options)
         if not 0 < power < math.inf:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import uncompiled
 from ..models.anatomy import geometry_of
-from ..models.decoder import Decoder, find_decoder, home_of, layers_of
+from ..models.decoder import Decoder, Model, find_decoder, home_of, layers_of
 from ..models.eval_mode import in_eval_mode
 from ..models.families import family_of
 from ..models.hooks import ThreadHook, activations_in, register
-from ..models.stock import uncompiled
 from ..patch import general_reading
 from ..patch.activations import Readings
 from ..patch.decoder_hooks import READINGS
@@ -21,7 +21,7 @@ from ..patch.patching import borrowed, why_general
 PLACES = ("residual", "post_attn")
 
 
-def run_once(model: Any, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> None:
+def run_once(model: Model, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> None:
     """A forward pass for the sake of its hooks."""
     device, _ = home_of(decoder := find_decoder(model))
     if attention_mask is not None:
@@ -34,7 +34,7 @@ def run_once(model: Any, input_ids: Tensor, attention_mask: Tensor | None = None
 
 @torch.no_grad()
 def read(
-    model: Any, place: str, device: torch.device, input_ids: Tensor, attention_mask: Tensor | None = None
+    model: Model, place: str, device: torch.device, input_ids: Tensor, attention_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The embeddings and each layer's stream at ``place``, as ``[layers + 1, batch, tokens, hidden]``.
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from ..data.texts import Texts
-from ..models.decoder import context_of, find_decoder, home_of
+from ..models.decoder import Model, context_of, find_decoder, home_of
 from ..models.tracing import without_autocast
 from ..models.unembedding import Unembedding
 from ..runtime.identity import identify
@@ -28,7 +28,7 @@ class TunedLens(Lens):
 
     name = "Tuned Lens"
 
-    def __init__(self, model: Any, **options: Any) -> None:
+    def __init__(self, model: Model, **options: Any) -> None:
         super().__init__(model, **options)
         self.translators: Translators | None = None
         self.provenance: dict[str, Any] = {}
@@ -83,7 +83,7 @@ class TunedLens(Lens):
         )
 
     @classmethod
-    def load(cls, model: Any, path: str | os.PathLike[str], *, same_weights: bool = True, **options: Any) -> Self:
+    def load(cls, model: Model, path: str | os.PathLike[str], *, same_weights: bool = True, **options: Any) -> Self:
         """Reads a lens that was saved for this model, in any dtype.
 
         ``same_weights=False`` also accepts a fine-tuned or quantised model of the same shape.

@@ -4,18 +4,23 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaAttention
 
+from ..compat import children_of, device_hook
 from .families import described_family
 
 # Transformers renamed this argument within the supported range.
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaAttention.forward).parameters else "past_key_values"
 _STACKS = ("layers", "h", "blocks", "layer", "encoder.layer", "encoder.layers")
+
+
+# An adapter or a compiled wrapper is no PreTrainedModel, but it passes every attribute on, and so stands for one.
+Model: TypeAlias = PreTrainedModel
 
 
 class Decoder(nn.Module):
@@ -82,7 +87,7 @@ def user_names(decoder: nn.Module) -> Mapping[str, tuple[str, ...]]:
 def submodule(module: Any, path: str) -> Any:
     """The module at a dotted path, or None. The empty path is the module itself."""
     for name in filter(None, path.split(".")):
-        module = None if module is None else module._modules.get(name)
+        module = None if module is None else children_of(module).get(name)
     return module
 
 
@@ -98,7 +103,7 @@ def find_causal_lm(model: nn.Module) -> Any:
 
 def attentions_of(decoder: Decoder) -> list[Any]:
     """Of a fused family."""
-    return [layer._modules["self_attn"] for layer in decoder.layers]
+    return [children_of(layer)["self_attn"] for layer in decoder.layers]
 
 
 def home_of(decoder: Decoder) -> tuple[torch.device, torch.dtype]:
@@ -109,7 +114,7 @@ def home_of(decoder: Decoder) -> tuple[torch.device, torch.dtype]:
         weight = module.weight
     device = weight.device
     if device.type == "meta":  # offloaded by accelerate, or not loaded yet
-        device = torch.device(getattr(getattr(module, "_hf_hook", None), "execution_device", "cpu"))
+        device = torch.device(getattr(device_hook(module), "execution_device", "cpu"))
     return device, weight.dtype
 
 

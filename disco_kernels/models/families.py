@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import activations
 
+from ..compat import parameters_of
 from ..kernels.layer import Norm
 
 _ACTIVATIONS = {nn.SiLU: "SILU", activations.SiLUActivation: "SILU", activations.GELUTanh: "GELU_TANH"}
@@ -64,7 +65,7 @@ class Family:
     harmless_override: str | None = None
 
     def norm_of(self, module: Any) -> Norm:
-        return Norm(module._parameters["weight"], float(getattr(module, self.epsilon)), self.norm_shift)
+        return Norm(parameters_of(module)["weight"], float(getattr(module, self.epsilon)), self.norm_shift)
 
     def can_stand_in_for(self, module: nn.Module) -> bool:
         """Whether there is code of ours that does the work of the module's class."""

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..compat import use_eager_code
 from .decoder import Decoder, home_of
 from .families import family_of
 from .tracing import without_autocast
@@ -50,7 +51,7 @@ def _shrunk(decoder: Decoder) -> Any:
     changes |= {"bos_token_id": None, "eos_token_id": None, "dtype": torch.float32, "name_or_path": ""}
     for name, value in changes.items():
         setattr(config, name, value)
-    config._attn_implementation = config._experts_implementation = "eager"
+    use_eager_code(config)
     return config
 
 

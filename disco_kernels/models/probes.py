@@ -1,6 +1,5 @@
 """Short numerical comparisons: whether code that another library put in place computes the stock function."""
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from ..compat import is_hub_kernel, with_child
 from ..kernels.reference.qkv import rotate, rotation
 from ..ops.layer import ACTIVATIONS
+from .decoder import Model
 from .families import Family, activation_of
 from .stock import forward_of, is_original, is_written_as
 from .unembedding import described_tail, finish_logits
@@ -22,12 +23,12 @@ _HUB_VERDICTS: dict[tuple[type, Any], bool] = {}
 
 def is_proven_hub_kernel(module: nn.Module) -> bool:
     """Transformers' hub kernels keep no state, so for them one comparison holds for good."""
-    return "_kernel_repo" in module.__dict__ and _HUB_VERDICTS.get((type(module), forward_of(module)), False)
+    return is_hub_kernel(module) and _HUB_VERDICTS.get((type(module), forward_of(module)), False)
 
 
 def computes_stock(module: nn.Module, family: Family, device: torch.device, dtype: torch.dtype) -> bool:
     """For a module whose ``forward`` has been replaced."""
-    key, from_hub = (type(module), forward_of(module)), "_kernel_repo" in module.__dict__
+    key, from_hub = (type(module), forward_of(module)), is_hub_kernel(module)
     if from_hub and key in _HUB_VERDICTS:
         return _HUB_VERDICTS[key]
     if key[1] is None or (found := _definition(module, family)) is None:
@@ -76,7 +77,7 @@ def rotates_as_stock(family: Family, head_dim: int, device: torch.device, dtype:
     return _agree(theirs, lambda: torch.stack([rotate(x.float(), *rotation(cos, sin, torch.float32))] * 2), dtype)
 
 
-def unembeds_as_stock(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
+def unembeds_as_stock(model: Model, device: torch.device, dtype: torch.dtype) -> bool:
     """For a causal language model whose ``forward`` has been replaced, as by one that fuses the loss."""
     if (forward := forward_of(model)) is None:
         return False
@@ -91,8 +92,7 @@ def unembeds_as_stock(model: Any, device: torch.device, dtype: torch.dtype) -> b
     def stock() -> Tensor:
         return finish_logits(model.lm_head(hidden), described_tail(model.model))
 
-    shell = copy.copy(model)  # the same head on a decoder that gives known states
-    shell._modules = model._modules | {"model": decoder}
+    shell = with_child(model, "model", decoder)  # the same head on a decoder that gives known states
     return _agree(lambda: forward(shell, input_ids=ids, return_dict=True).logits, stock, dtype)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import has_device_mesh
+from .decoder import Decoder
 from .families import family_of
 
 
@@ -19,12 +21,11 @@ def local(tensor: Any) -> Any:
 def works_in_lockstep(model: nn.Module) -> bool:
     """Whether every rank takes part in each forward pass, as under tensor or pipeline parallelism and FSDP."""
     wrapped = any("FullyShardedDataParallel" in type(module).__name__ for module in model.modules())
-    meshed = getattr(model, "_device_mesh", None) is not None
-    return wrapped or meshed or any(map(is_sharded, model.parameters()))
+    return wrapped or has_device_mesh(model) or any(map(is_sharded, model.parameters()))
 
 
 @torch.no_grad()
-def head_mesh(decoder: Any) -> Any:
+def head_mesh(decoder: Decoder) -> Any:
     """The ranks among which attention's heads are divided, or None if this rank computes them all."""
     first, config = decoder.layers[0], decoder.config
     projection, _ = family_of(decoder).projection(first.self_attn, "q")

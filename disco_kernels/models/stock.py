@@ -6,35 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 
+from ..compat import WRAPPED_FORWARD, device_hook, has_hooks, is_autocast_on, parameters_of, uncompiled
+from .decoder import Model
 from .sharding import is_sharded
 
 _AUTHORS = ("torch.", "transformers.", "kernels.", "disco_kernels.")  # `kernels` decorates Transformers' classes
 _ORIGINALS: dict[type, Any] = {}  # the classes whose forward has been found to be their own
 
 
-def uncompiled(model: Any) -> Any:
-    return model._modules.get("_orig_mod", model)
-
-
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: Model) -> Any:
     """The model inside ``torch.compile`` and a LoRA adapter, whose layers hold all that the adapter does."""
     model = uncompiled(model)
     adapter = getattr(model, "active_peft_config", None)
     plain_lora = adapter and adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
     return model.get_base_model() if plain_lora else model
-
-
-def has_global_hooks() -> bool:
-    return bool(all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    own = module.__dict__  # read for every module of every layer, and faster than attributes
-    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
-        return True
-    return has_global_hooks()
 
 
 def forward_of(module: Any) -> Any:
@@ -45,15 +31,15 @@ def forward_of(module: Any) -> Any:
     own = module.__dict__.get("forward")
     if own is None:
         return type(module).forward
-    hook = module.__dict__.get("_hf_hook")
+    hook = device_hook(module)
     if hasattr(own, "func") and type(hook).__name__ == "AlignDevicesHook" and not getattr(hook, "offload", True):
-        own = module._old_forward  # accelerate only moves the inputs
+        own = vars(module)[WRAPPED_FORWARD]  # accelerate only moves the inputs
     return own.__func__ if isinstance(own, types.MethodType) and own.__self__ is module else None
 
 
 def innermost_forward(module: Any) -> Any:
     """The same, inside any of accelerate's wrappers, also one that fetches offloaded weights."""
-    own = module.__dict__.get("_old_forward", module.__dict__.get("forward"))
+    own = module.__dict__.get(WRAPPED_FORWARD, module.__dict__.get("forward"))
     return type(module).forward if own is None else getattr(own, "__func__", None)
 
 
@@ -99,7 +85,7 @@ def parameters_for(linears: Sequence[nn.Module], x: Tensor, sharded: bool = Fals
     """The weights and the biases, if they can meet ``x`` as they are."""
     device, dtype, width, weights, biases = x.device, x.dtype, x.shape[-1], [], []
     for linear in linears:
-        own = linear._parameters  # an attribute costs ten times this
+        own = parameters_of(linear)
         weight, bias = own.get("weight"), own.get("bias")
         if weight is None or not (is_sharded(weight) if sharded else type(weight) is nn.Parameter):
             return None
@@ -109,8 +95,4 @@ def parameters_for(linears: Sequence[nn.Module], x: Tensor, sharded: bool = Fals
             return None
         weights.append(weight)
         biases.append(bias)
-    return (
-        None
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
-        else (tuple(weights), tuple(biases))
-    )
+    return None if is_autocast_on(device) else (tuple(weights), tuple(biases))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..kernels.vocabulary import Head
 from . import miniature
 from .anatomy import has_description
-from .decoder import Decoder, find_causal_lm, find_decoder, home_of, layers_of
+from .decoder import Decoder, Model, find_causal_lm, find_decoder, home_of, layers_of
 from .families import family_of, setting
 from .hooks import ThreadHook
 from .stock import is_stock_linear
@@ -111,7 +111,7 @@ class Unembedding:
         return _head(weight, bias, self._tail)
 
 
-def _logits_as_described(model: Any, ids: Tensor) -> Tensor:
+def _logits_as_described(model: Model, ids: Tensor) -> Tensor:
     streams: list[Tensor] = []
     with model.model.layers[-1].register_forward_hook(lambda module, inputs, output: streams.append(output)):
         model.model(input_ids=ids, use_cache=False)

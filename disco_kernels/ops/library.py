@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import _C, Tensor
-from torch.autograd import forward_ad
+from torch import Tensor
 from torch.compiler import is_compiling
+
+from ..compat import has_dispatch_mode, has_forward_gradients, is_transformed
 
 _LIBRARY = torch.library.Library("disco_kernels", "DEF")
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, type(None)))  # a subclass may keep its values anywhere
@@ -22,8 +23,7 @@ def is_observed(x: Tensor, *others: Any) -> bool:
         return True
     if torch.is_grad_enabled() and needs_gradients(x, *others):
         return True
-    transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return transformed or _C._is_tracing() or (_C._len_torch_dispatch_stack() > 0 and x.is_cpu)
+    return is_transformed() or has_forward_gradients() or (x.is_cpu and has_dispatch_mode())
 
 
 def register(

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import _C
 
+from ..compat import has_tracing_mode, is_transformed
 from ..kernels import plans
 from ..kernels.tiles import Tile
 from .slow_paths import Obstacle, tell_once
@@ -94,8 +94,7 @@ def prove(
 
 def _is_recording(like: torch.Tensor) -> bool:
     """A trial would become part of the recording, and could not read its own result."""
-    modes = _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.FUNCTIONAL
-    if _C._is_tracing() or _C._are_functorch_transforms_active() or any(map(_C._get_dispatch_mode, modes)):
+    if is_transformed() or has_tracing_mode():
         return True
     return like.is_cuda and torch.cuda.is_current_stream_capturing()
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import has_hooks
 from ..models.anatomy import anatomy_of
 from ..models.decoder import Decoder
 from ..models.families import family_of
 from ..models.hooks import ThreadHook, activations_in, register
 from ..models.sharding import all_heads
-from ..models.stock import has_hooks, is_stock_linear
+from ..models.stock import is_stock_linear
 from ..ops.layer import linear
 from ..steering.spaces import LAYER_SPACES, QKV_SPACES
 
@@ -21,7 +22,7 @@ from ..steering.spaces import LAYER_SPACES, QKV_SPACES
 class Readings:
     """Collects one forward pass's activations, layer after layer."""
 
-    def __init__(self, decoder: Any, spaces: Sequence[str], at: tuple[Tensor, Tensor] | None = None) -> None:
+    def __init__(self, decoder: Decoder, spaces: Sequence[str], at: tuple[Tensor, Tensor] | None = None) -> None:
         """``at`` picks rows and tokens, for a pass that hands over all of them."""
         self._decoder, self._at, self._geometry = decoder, at, decoder.disco_state.geometry
         self._mesh = decoder.disco_state.mesh
@@ -104,7 +105,7 @@ def projects_linearly(decoder: Decoder, space: str) -> bool:
 
 
 @torch.no_grad()
-def projected_means(decoder: Any, space: str, means: Tensor) -> Tensor:
+def projected_means(decoder: Decoder, space: str, means: Tensor) -> Tensor:
     """The paper's equation 24, for two classes' float64 ``[2, layers, 1, hidden]`` means of ``attn_in``."""
     layers = []
     for layer, (positive, negative) in zip(decoder.layers, means[:, :, 0].transpose(0, 1), strict=True):

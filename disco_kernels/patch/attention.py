@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..compat import attention_name, children_of
 from ..kernels.attention import Attention, Layout, Scoring
 from ..kernels.reference import dense_attention as reference
 from ..models.decoder import CACHE_ARGUMENT, is_causal
@@ -75,7 +76,7 @@ class SteeredAttention(SteeredProjection):
         position = self.disco_position
         heads, weights = mix(current.at("attn_in", position, x))
         heads = current.at("head_out", position, heads.flatten(2))
-        return current.at("attn_out", position, stand_ins.linear(self._modules["o_proj"], heads)), weights
+        return current.at("attn_out", position, stand_ins.linear(children_of(self)["o_proj"], heads)), weights
 
     def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass | None:
         """The steering for a call that did not come through the decoder's hook. None if the module is not patched."""
@@ -121,7 +122,7 @@ class SteeredAttention(SteeredProjection):
         cached = k
         if k.dtype != q.dtype:
             k, v = k.to(q.dtype), v.to(q.dtype)
-        if keys is None and mask is None and self.config._attn_implementation == "sdpa" and self._is_causal(kwargs):
+        if keys is None and mask is None and attention_name(self.config) == "sdpa" and self._is_causal(kwargs):
             keys = Keys(q.shape[1] if q.shape[1] > 1 else None, Layout())  # to SDPA, no mask is a top-left causal one
         if keys is not None:
             layout = keys.layout if keys.device == q.device else keys.layout.to(q.device)
@@ -144,7 +145,7 @@ class SteeredAttention(SteeredProjection):
     def _attend_as_configured(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Any, scoring: Scoring, dropout: float, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, self.family.eager)
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(attention_name(self.config), self.family.eager)
         if self.family.softcap:
             kwargs["softcap"] = scoring.softcap or None
         if self.family.window:
@@ -161,7 +162,7 @@ def _named(cache: Any) -> dict[str, Any]:
 def _is_dense(mask: Any, config: Any) -> bool:
     """Whether the mask alone says which keys are seen."""
     if mask is None:
-        return "flash" not in (config._attn_implementation or "")
+        return "flash" not in attention_name(config)
     return isinstance(mask, Tensor) and mask.ndim == 4
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..compat import assert_on_device
 from .active_steering import Block
 from .missed_rows import Reach
 
@@ -120,7 +121,7 @@ class Callers:
             return found
         if not compiling:
             raise RuntimeError(found)
-        torch._assert_async(torch.zeros((), device="cpu"), found)
+        assert_on_device(torch.zeros((), device="cpu"), found)
         return None
 
     def _find(self) -> Entry | str | None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..compat import assert_on_device
+
 
 def is_recording(device: torch.device) -> bool:
     """Whether this code is being compiled or captured, so that it may not read a tensor's value."""
@@ -11,6 +13,6 @@ def is_recording(device: torch.device) -> bool:
 
 def ensure(condition: Tensor, message: str) -> None:
     if is_recording(condition.device):
-        torch._assert_async(condition, message)
+        assert_on_device(condition, message)
     elif not condition:
         raise ValueError(message)

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache
 from transformers.masking_utils import create_masks_for_generate
 
-from ..models.decoder import CACHE_ARGUMENT, attentions_of, cache_in, cached_length, home_of, is_causal
+from ..compat import MODULE_CALL, attention_name, children_of, has_hook_on_keywords
+from ..models.decoder import CACHE_ARGUMENT, Decoder, attentions_of, cache_in, cached_length, home_of, is_causal
 from ..models.stock import innermost_forward, is_original
 from .callers import Entry
 from .capture import is_recording
@@ -38,8 +39,8 @@ class CallersPass(ForwardPass):
 
 def replaces_attention(config: Any) -> bool:
     """Whether the configured attention is one whose result ours reproduces, not a paged or user-registered one."""
-    name = config._attn_implementation
-    return name in (None, "eager", "sdpa", "flex_attention") or name.startswith("flash_attention_")
+    name = attention_name(config)
+    return name in ("", "eager", "sdpa", "flex_attention") or name.startswith("flash_attention_")
 
 
 def is_placeholder(mask: Any) -> bool:
@@ -47,7 +48,7 @@ def is_placeholder(mask: Any) -> bool:
 
 
 def before_decoder(
-    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    decoder: Decoder, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
 ) -> tuple[tuple[()], dict[str, Any]] | None:
     """A forward pre-hook that hands a ``ForwardPass`` to the layers, and keeps Transformers from building a mask."""
     state, hold = held_state(decoder)
@@ -83,7 +84,7 @@ def before_decoder(
         else:
             current.keys = packed_keys(starts, len(attentions), state.backend)
         # Another library's code, or a hook that takes keyword arguments, may read the mask and gets Transformers' own.
-        if ours and not any(module._forward_pre_hooks_with_kwargs for module in (*decoder.layers, *attentions)):
+        if ours and not any(map(has_hook_on_keywords, (*decoder.layers, *attentions))):
             kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
     current.readings = kwargs.pop(READINGS, None)
     kwargs[KEYWORD] = current
@@ -145,26 +146,26 @@ def entry_of_layer(state: PatchState) -> Entry | None:
         return state.callers.current()
     frame = inspect.currentframe()
     while frame is not None:
-        module = frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None
+        module = frame.f_locals["self"] if frame.f_code is MODULE_CALL else None
         if hasattr(module, "layers") and getattr(module, "disco_state", None) is state:
             return getattr(frame.f_locals["kwargs"].get(KEYWORD), "entry", None)
         frame = frame.f_back
     return state.callers.current()
 
 
-def follow_replacements(decoder: Any) -> bool:
+def follow_replacements(decoder: Decoder) -> bool:
     """Steers with hooks the attention modules whose code has been replaced. Returns whether all layers run ours."""
     family = decoder.layers[0].self_attn.family
     ours = is_original(family.layer, family.layer.forward) and is_original(type(decoder), innermost_forward(decoder))
     for layer in decoder.layers:
-        attention = layer._modules["self_attn"]
+        attention = children_of(layer)["self_attn"]
         if (foreign := attention.is_foreign()) != ("disco_hooks" in attention.__dict__):
             set_hooked(attention, foreign)
         ours = ours and not foreign and is_original(type(layer), innermost_forward(layer))
     return ours
 
 
-def after_decoder(decoder: Any, args: tuple[Any, ...], kwargs: Any, output: Any = None) -> None:
+def after_decoder(decoder: Decoder, args: tuple[Any, ...], kwargs: Any, output: Any = None) -> None:
     """A forward hook that records on the cache which steering filled it."""
     if output is None or (current := kwargs.get(KEYWORD)) is None:  # the pass began before the model was patched
         return
@@ -203,14 +204,14 @@ def token_numbers(tokens: int, past: Any, mask: Any, positions: Tensor | None, d
     return positions.to(device)
 
 
-def _checkpoints(decoder: Any) -> bool:
+def _checkpoints(decoder: Decoder) -> bool:
     return bool(decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled())
 
 
-def _honours_packing(decoder: Any, kwargs: dict[str, Any]) -> bool:
+def _honours_packing(decoder: Decoder, kwargs: dict[str, Any]) -> bool:
     """Transformers reads restarting positions as packed sequences when it keeps no cache, or under FlashAttention."""
     use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    return not use_cache or _checkpoints(decoder) or "flash" in (decoder.config._attn_implementation or "")
+    return not use_cache or _checkpoints(decoder) or "flash" in attention_name(decoder.config)
 
 
 def mask_for_generate(*, config: Any, attention_mask: Tensor | None, **arguments: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin
 
+from ..compat import WRAPPED_FORWARD, is_hub_kernel
 from ..models.decoder import Decoder, attentions_of, home_of, outer_modules
 from ..models.families import Family, family_of, setting
 from ..models.probes import computes_stock, rotates_as_stock
@@ -57,12 +58,12 @@ def install(model: nn.Module, decoder: Decoder, state: PatchState) -> None:
             module.__dict__.setdefault("create_masks_for_generate", decoder_hooks.mask_for_generate)
 
 
-def _compare_replacements(decoder: Any, family: Family, state: PatchState) -> None:
+def _compare_replacements(decoder: Decoder, family: Family, state: PatchState) -> None:
     """Done now, because a forward pass may be compiled or captured, and then cannot look at code or at values."""
     home = home_of(decoder)
     state.foreign_rope = not rotates_as_stock(family, state.geometry.head_dim, *home)
     for module in decoder.modules():
-        if "_kernel_repo" in module.__dict__:
+        if is_hub_kernel(module):
             computes_stock(module, family, *home)
     for kind in nn.Linear, family.norm:
         is_original(kind, kind.forward)
@@ -100,7 +101,7 @@ def check_reachable(decoder: Decoder, spaces: Iterable[str]) -> None:
 
 def _change_class(module: Any, cls: Any) -> None:
     # accelerate keeps the bound forward on the instance, where a change of class does not reach it.
-    for name in ("forward", "_old_forward"):
+    for name in ("forward", WRAPPED_FORWARD):
         if getattr(module.__dict__.get(name), "__func__", None) is type(module).forward:
             module.__dict__[name] = types.MethodType(cls.forward, module)
     if type(module) is not cls:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compat import children_of
 from ..models.decoder import cache_in
 from ..models.families import FAMILIES, Family, family_of
 from ..models.stock import is_original
@@ -21,7 +22,7 @@ class SteeredLayer(nn.Module):
     family: Family
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        parts: Any = self._modules
+        parts = children_of(self)
         attention, current = parts["self_attn"], kwargs.get(KEYWORD)
         if current is None:
             mask = kwargs.get("attention_mask")
@@ -56,7 +57,7 @@ class SteeredLayer(nn.Module):
 
         ``attend`` takes both, and returns the stream of the tokens that go on, and attention's output for them.
         """
-        parts: Any = self._modules
+        parts = children_of(self)
         family, position = self.family, parts["self_attn"].disco_position
         stream, update = attend(stream, x)
         stream = current.steer("post_attn", position, stream)  # ahead of the sum, which then feeds the norm directly

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from ..compat import children_of, has_hooks, parameters_of
 from ..kernels.layer import Norm
 from ..models.families import Family, activation_of
 from ..models.probes import is_proven_hub_kernel
-from ..models.stock import has_hooks, is_stock, parameters_for
+from ..models.stock import is_stock, parameters_for
 from ..ops import layer as ops
 
 
@@ -39,13 +40,13 @@ class StandIns(NamedTuple):
         """A norm's settings, if those say all that it does to ``x``."""
         if type(module) is not self.family.norm or not self.allows(module):
             return None
-        weight = module._parameters.get("weight")
+        weight: Any = parameters_of(module).get("weight")
         fits = type(weight) is nn.Parameter and weight.dtype == x.dtype and weight.device == x.device
         return self.family.norm_of(module) if fits and weight.shape == x.shape[-1:] and weight.is_contiguous() else None
 
     def activation(self, mlp: Any) -> str | None:
         """The name of an MLP's activation, if a kernel may apply it."""
-        module = mlp._modules.get(self.family.activation)
+        module = children_of(mlp).get(self.family.activation)
         return activation_of(module) if module is not None and self.allows(module) else None
 
     def linear(self, module: Any, x: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class StandIns(NamedTuple):
     def mlp(self, mlp: Any, x: Tensor) -> Tensor:
         if is_compiling() or type(mlp) is not self.family.mlp or not self.allows(mlp):
             return mlp(x)
-        parts, activation = mlp._modules, self.activation(mlp)
+        parts, activation = children_of(mlp), self.activation(mlp)
         if self.family.fused_projections:
             if activation is None or not (
                 found := self.split_weights(parts["gate_up_proj"], x, mlp.config.intermediate_size)

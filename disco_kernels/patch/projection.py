@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import children_of
 from ..kernels.layer import Norm
 from ..kernels.qkv import Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.reference.qkv import rotate, rotation
@@ -53,12 +54,12 @@ class SteeredProjection(nn.Module):
             out.q[:], keys[out.kv_rows] = q, k[0]
 
     def _projections(self) -> tuple[Any, ...]:
-        parts = self._modules  # an attribute costs ten times this
+        parts = children_of(self)
         return parts["q_proj"], parts["k_proj"], parts["v_proj"]
 
     def _projected(self, x: Tensor, stand_ins: StandIns) -> Triple:
         if self.family.fused_projections:
-            q, k, v = stand_ins.linear(self._modules["qkv_proj"], x).split(qkv_widths(self), -1)
+            q, k, v = stand_ins.linear(children_of(self)["qkv_proj"], x).split(qkv_widths(self), -1)
         else:
             q, k, v = (stand_ins.linear(module, x) for module in self._projections())
         return q, k, v
@@ -104,7 +105,7 @@ class SteeredProjection(nn.Module):
     def _stock_parameters(self, x: Tensor, stand_ins: StandIns) -> tuple[Triple, OptionalTriple] | None:
         """The projections' weights and biases, if a kernel may use them in place of calling the modules."""
         if self.family.fused_projections:
-            return stand_ins.split_weights(self._modules["qkv_proj"], x, qkv_widths(self))
+            return stand_ins.split_weights(children_of(self)["qkv_proj"], x, qkv_widths(self))
         q, k, v = modules = self._projections()
         if found := stand_ins.weights(modules, x):
             return found

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ..kernels.cpu.native import DTYPES
-from ..models.decoder import home_of
+from ..models.decoder import Decoder, home_of
 from ..models.families import described_family
 from ..ops import slow_paths
 from ..ops.backends import compiler_obstacle, obstacle
@@ -36,7 +36,7 @@ def machine_obstacles(backend: str, device: torch.device, dtype: torch.dtype) ->
                 return  # where Triton cannot run, that is the cause to mend first
 
 
-def warn_once(decoder: Any, obstacles: Iterable[Obstacle | None]) -> None:
+def warn_once(decoder: Decoder, obstacles: Iterable[Obstacle | None]) -> None:
     """Once for each model and cause. A user who has named a backend has chosen the path.
 
     A family with no fused description has lost nothing, since it never had a faster path.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..compat import SAMPLE
 from ..models.decoder import find_decoder
 from ..models.families import family_of
 from ..models.stock import unwrapped
@@ -17,7 +18,7 @@ from ..patch.missed_rows import warn_of_missed_rows
 from ..patch.slow_paths import warn_once
 from ..progress import progress_bar
 from .decode_step import decode_step_for
-from .interception import SAMPLE, generate_with, overrides, replaced_method, unknown_argument
+from .interception import generate_with, overrides, replaced_method, unknown_argument
 from .packed_decoder import PackedDecoder
 from .packing_checks import packing_obstacle
 from .request import NotAccelerated, Options, read_request

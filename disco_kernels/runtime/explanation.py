@@ -2,13 +2,12 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..kernels.attention import Attention, Layout
 from ..models.anatomy import Anatomy, anatomy_of
-from ..models.decoder import attentions_of, find_decoder, home_of
+from ..models.decoder import Decoder, Model, attentions_of, find_decoder, home_of
 from ..models.families import family_of
 from ..ops import attention_routes, proofs, tuned
 from ..ops.choice import route
@@ -53,7 +52,7 @@ class Explanation:
 
 
 @torch.no_grad()
-def explain(model: Any, *, quiet: bool = False) -> Explanation:
+def explain(model: Model, *, quiet: bool = False) -> Explanation:
     """Prints what will run when the model is steered, and why, unless ``quiet``. The model is left as it was."""
     decoder = find_decoder(model)
     device, dtype = home_of(decoder)
@@ -99,7 +98,7 @@ def _decode_step(packed: PackedDecoder) -> str:
     return f"as one native call for {', '.join(map(str, rows))} rows, else layer by layer" if rows else "layer by layer"
 
 
-def _op_routes(decoder: Any, backend: str, like: torch.Tensor) -> dict[str, str]:
+def _op_routes(decoder: Decoder, backend: str, like: torch.Tensor) -> dict[str, str]:
     geometry, scoring = decoder.disco_state.geometry, attentions_of(decoder)[0].scoring()
     sizes = {"width": geometry.hidden, "head_dim": geometry.head_dim}
     qkv = sizes | {"outputs": (geometry.heads + 2 * geometry.kv_heads) * geometry.head_dim}

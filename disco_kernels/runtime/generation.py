@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..models.decoder import outer_modules
+from ..models.decoder import Model, outer_modules
 from ..patch.patching import borrowed
 from ..patch.steer import generating
 from .acceleration import Call, accelerated
@@ -15,7 +15,7 @@ from .request import Options
 
 
 def generate(
-    model: Any, *args: Any, max_cache_bytes: int | None = None, progress: bool | None = None, **kwargs: Any
+    model: Model, *args: Any, max_cache_bytes: int | None = None, progress: bool | None = None, **kwargs: Any
 ) -> Any:
     """Generates as ``model.generate`` does, under the ``steer`` block around the call, for any number of rows.
 
@@ -35,7 +35,7 @@ def generate(
 
 
 def continuations(
-    model: Any,
+    model: Model,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     run: Callable[..., Any] | None = None,

@@ -75,7 +75,7 @@ def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
         probed = family.can_stand_in_for(module) or forward is not kind.forward
         if not (probed or forward is nn.Module.forward or is_original(kind, forward)):
             return f"{name!r} is a {kind.__module__}.{kind.__name__}, whose state cannot be seen", _MERGE
-        tensors = (*module._parameters.values(), *module._buffers.values())
+        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
         if any(tensor is not None and type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
             return f"the weights of {name!r} are not ordinary tensors", _MERGE
     if decoder.geometry.head_dim % 8:  # the offset tables would not be aligned

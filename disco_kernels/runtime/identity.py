@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.decoder import find_decoder, home_of
+from ..compat import uncompiled
+from ..models.decoder import Model, find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.sharding import is_sharded, local
-from ..models.stock import uncompiled
 from ..patch.steer import block_of, unsteered
 
 Identity = dict[str, Any]
@@ -37,13 +37,13 @@ def tensors_digest(tensors: Iterable[Tensor]) -> str:
     return hashlib.sha256(b"".join(t.detach().float().cpu().numpy().tobytes() for t in tensors)).hexdigest()[:16]
 
 
-def model_digest(model: Any) -> str:
+def model_digest(model: Model) -> str:
     """For a Transformers model of any family. It covers the weights that every rank holds, adapters and settings."""
     checksums = [_checksum(weight) for weight in model.parameters() if not is_sharded(weight)]
     return digest([checksums, str(model.dtype), _settings(model, model.config.get_text_config(), model.modules())])
 
 
-def identify(model: Any, run: bool = False, read: Callable[[str, Tensor], Tensor] | None = None) -> Identity:
+def identify(model: Model, run: bool = False, read: Callable[[str, Tensor], Tensor] | None = None) -> Identity:
     """With ``run`` it also holds what the model computes, which shows hooks, replaced code and offloaded weights.
 
     ``read`` supplies each weight of a model that is not loaded, from its name in the decoder and its empty tensor.
@@ -76,7 +76,7 @@ def difference(recorded: Mapping[str, Any], present: Mapping[str, Any]) -> str |
 
 
 @torch.no_grad()
-def outputs(model: Any) -> dict[str, Any]:
+def outputs(model: Model) -> dict[str, Any]:
     """Some of the unsteered model's logits for a few tokens, and how far another kind of GPU may move them."""
     device, dtype = home_of(find_decoder(model))
     with unsteered(model) if block_of(model) else contextlib.nullcontext(), in_eval_mode(model):
@@ -114,7 +114,7 @@ def _checksum(weight: Tensor) -> list[str] | None:
     return [f"{values.dtype} {list(values.shape)}", hashlib.sha256(sums.cpu().numpy().tobytes()).hexdigest()[:16]]
 
 
-def _settings(model: Any, config: Any, modules: Iterable[Any]) -> dict[str, Any]:
+def _settings(model: Model, config: Any, modules: Iterable[Any]) -> dict[str, Any]:
     """PEFT keeps in each adapted layer which adapters apply, and how strongly."""
     adapters = [
         [each.active_adapters, each.disable_adapters, str(vars(each).get("scaling"))]

@@ -13,23 +13,18 @@ from typing import Any
 from transformers import GenerationMixin
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
+from ..compat import GENERATION_STEPS
+from ..models.decoder import Model
 from ..models.stock import is_written_as
-
-SAMPLE = "_sample"  # the loop of greedy and sampled decoding
 
 _PARAMETERS = tuple(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _UNDERSTOOD = {
     "inputs", "input_ids", "attention_mask", "generation_config", "logits_processor", "stopping_criteria", "tokenizer",
     "prefix_allowed_tokens_fn", "synced_gpus", "streamer", "negative_prompt_ids", "negative_prompt_attention_mask",
 }  # fmt: skip
-# Our loop does not call these, or takes for granted what they return.
-_BYPASSED = (
-    SAMPLE, "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation",
-    "_has_unfinished_sequences", "_prepare_position_ids_for_generation", "_prepare_cache_for_generation",
-)  # fmt: skip
 
 
-def unknown_argument(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+def unknown_argument(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     """One that is neither a generation setting nor something that our loop knows what to do with."""
     settings = vars(model.generation_config)
     for name, value in (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).items():
@@ -38,24 +33,25 @@ def unknown_argument(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return "cache_implementation='paged'" if kwargs.get("cache_implementation") == "paged" else None
 
 
-def replaced_method(model: Any, harmless: str | None) -> str | None:
-    """A step of generation that no longer runs Transformers' own code. An instance's ``generate`` is not looked at."""
-    for name in ("generate", *_BYPASSED):
+def replaced_method(model: Model, harmless: str | None) -> str | None:
+    """A step of generation that no longer runs Transformers' own code. Our loop does not call these steps, or takes
+    for granted what they return. An instance's ``generate`` is not looked at."""
+    for name in ("generate", *GENERATION_STEPS):
         function = getattr(type(model), name)
         if name == harmless and is_written_as(function, f"{type(model).__name__}.{name}"):
             continue
         if function is not getattr(GenerationMixin, name) or not is_written_as(function, f"GenerationMixin.{name}"):
             return name
-    return next((name for name in _BYPASSED if overrides(model, name, vars(model).get(name))), None)
+    return next((name for name in GENERATION_STEPS if overrides(model, name, vars(model).get(name))), None)
 
 
-def overrides(model: Any, name: str, attribute: Any) -> bool:
+def overrides(model: Model, name: str, attribute: Any) -> bool:
     """Whether an instance's attribute differs from its class's method. Libraries put that back to undo a change."""
     function = getattr(type(model), name, None)
     return attribute is not None and (function is None or attribute != types.MethodType(function, model))
 
 
-def generate_with(model: Any, decode: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def generate_with(model: Model, decode: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """``model.generate``, which calls ``decode`` with the name and arguments of the loop that it would have run."""
     return GenerationMixin.generate(_StandIn(model, decode), *args, **kwargs)
 
@@ -63,7 +59,7 @@ def generate_with(model: Any, decode: Callable[..., Any], args: tuple[Any, ...],
 class _StandIn:
     """The model in all but its class, which is where ``generate`` looks for its decoding loops."""
 
-    def __init__(self, model: Any, decode: Callable[..., Any]) -> None:
+    def __init__(self, model: Model, decode: Callable[..., Any]) -> None:
         self.disco_model, self.disco_decode = model, decode
 
     def __getattr__(self, name: str) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from ..compat import pad_token
 from ..models.decoder import CACHE_ARGUMENT
 from .memory import upload
 from .request import Request
@@ -40,7 +41,7 @@ class Lockstep:
             self._logits += (logits,)
         tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if request.config.do_sample else argmax(scores)
         if self._pads:
-            tokens = torch.where(self._unfinished.bool(), tokens, request.config._pad_token_tensor)
+            tokens = torch.where(self._unfinished.bool(), tokens, pad_token(request.config))
         self._input_ids = torch.cat([self._input_ids, tokens[:, None]], dim=1)
         self.made += 1
         self._unfinished = self._unfinished & ~request.stopping_criteria(self._input_ids, self._scores)

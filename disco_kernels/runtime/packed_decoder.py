@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..compat import children_of
+from ..kernels.addresses import KEY_CACHE, OTHER_OFFSETS, QKV_OFFSETS, VALUE_CACHE
 from ..kernels.attention import Attention, Layout, Scoring
 from ..kernels.qkv import Outputs
 from ..kernels.reference import attention as reference
@@ -25,7 +27,7 @@ from ..patch.state import PatchState
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
 
 KeysAndValues = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, page size, kv_heads, head_dim]
-ADDRESSES = 5 + len(ADDED_SPACES)
+ADDRESSES = OTHER_OFFSETS + len(ADDED_SPACES)
 
 
 class Window(NamedTuple):
@@ -50,18 +52,14 @@ class PackedBatch(NamedTuple):
 
 
 def addresses_of(tables: Mapping[str, Tensor], cache: KeysAndValues) -> list[list[int]]:
-    """Where each layer's q, k and v offsets, keys, values and other offsets are, with 0 for none.
-
-    Kernels that read these from a tensor let one CUDA graph serve any steering and any cache.
-    """
-
-    def offsets(spaces: Sequence[str], layer: int) -> list[int]:
-        return [tables[space][layer].data_ptr() if space in tables else 0 for space in spaces]
-
-    return [
-        [*offsets(QKV_SPACES, i), k.data_ptr(), v.data_ptr(), *offsets(ADDED_SPACES, i)]
-        for i, (k, v) in enumerate(cache)
-    ]
+    """Each layer's address table."""
+    entries = dict(enumerate(QKV_SPACES, QKV_OFFSETS)) | dict(enumerate(ADDED_SPACES, OTHER_OFFSETS))
+    rows = []
+    for layer, (keys, values) in enumerate(cache):
+        tensors = {entry: tables[space][layer] for entry, space in entries.items() if space in tables}
+        tensors |= {KEY_CACHE: keys, VALUE_CACHE: values}
+        rows.append([tensors[entry].data_ptr() if entry in tensors else 0 for entry in range(ADDRESSES)])
+    return rows
 
 
 class Inputs(NamedTuple):
@@ -85,7 +83,7 @@ class _PackedPass(ForwardPass):
             return super().steer(space, layer, x)
         x = x.contiguous()
         kernels(route("offset", self.backend, x), "layer").add_offset(
-            x, self._batch.addresses[layer, 5 + ADDED_SPACES.index(space) :], self.slots
+            x, self._batch.addresses[layer, OTHER_OFFSETS + ADDED_SPACES.index(space) :], self.slots
         )
         return x
 
@@ -192,7 +190,7 @@ class PackedDecoder:
             update, _ = attention.sublayer(x, functools.partial(mix, attention, last), current, stand_ins)
             return current.narrow(stream) if last else stream, update
 
-        norms = [*(layer._modules.get(self.family.before_attention) for layer in layers), self.decoder.norm]
+        norms = [*(children_of(layer).get(self.family.before_attention) for layer in layers), self.decoder.norm]
         x = stand_ins.normed(norms[0], stream)
         for layer, next_norm in zip(layers, norms[1:], strict=True):
             attention, last = layer.self_attn, layer is layers[-1]

@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..compat import attention_name, forward_hooks, has_global_hooks, uncompiled
 from ..models import miniature
 from ..models.anatomy import anatomy_of
-from ..models.decoder import attentions_of, find_decoder, home_of, is_causal
+from ..models.decoder import Decoder, attentions_of, find_decoder, home_of, is_causal
 from ..models.families import Family, family_of
 from ..models.hooks import ThreadHook
 from ..models.probes import computes_stock, unembeds_as_stock
 from ..models.sharding import is_sharded
-from ..models.stock import forward_of, has_global_hooks, is_original, unwrapped
+from ..models.stock import forward_of, is_original, unwrapped
 from ..ops.backends import KERNEL_DTYPES, obstacle
 from ..ops.choice import MAX_HEAD_DIM
 from ..patch import decoder_hooks
@@ -43,11 +44,11 @@ def packing_obstacle(model: nn.Module) -> Obstacle | None:
 def _packed_logits(model: nn.Module, ids: Tensor) -> Tensor:
     decoder, tree = PackedDecoder(patch(model, "torch")), PrefixTree(ids.tolist(), [0])
     (chunk,), count = tree.chunks(ids.shape[1]), ids.shape[1]
-    batch = chunk.batch(RowPlan.of(None, np.zeros(1, dtype=np.int64)), np.arange(count), decoder.device)
-    return decoder.logits(decoder(batch, decoder.new_cache(tree.capacity(count), 1), {}))
+    plan, cache = RowPlan.of(None, np.zeros(1, dtype=np.int64)), decoder.new_cache(tree.capacity(count), 1)
+    return decoder.logits(decoder(chunk.batch(plan, np.arange(count), decoder.geometry.heads, cache), cache, {}))
 
 
-def _in_kind(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] | None:
+def _in_kind(model: nn.Module, decoder: Decoder, family: Family) -> tuple[str, str] | None:
     core, config = unwrapped(model), decoder.config
     if type(core) is not family.causal_lm or type(decoder) is not family.decoder:
         stock = family.causal_lm.__name__
@@ -59,7 +60,7 @@ def _in_kind(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] 
     if decoder.disco_state.geometry.head_dim > MAX_HEAD_DIM:
         return f"the model's heads are wider than {MAX_HEAD_DIM}", _NO_REMEDY
     if not decoder_hooks.replaces_attention(config):
-        return f"the model's attention is {config._attn_implementation!r}", "Load it with attn_implementation='sdpa'."
+        return f"the model's attention is {attention_name(config)!r}", "Load it with attn_implementation='sdpa'."
     if config.num_hidden_layers != len(decoder.layers):
         return "the configuration has another number of layers than the model", "Set config.num_hidden_layers."
     if any(attention.training and attention.attention_dropout for attention in attentions_of(decoder)):
@@ -67,7 +68,7 @@ def _in_kind(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] 
     return None
 
 
-def _in_placement(model: nn.Module, decoder: Any) -> tuple[str, str] | None:
+def _in_placement(model: nn.Module, decoder: Decoder) -> tuple[str, str] | None:
     core, (device, dtype) = unwrapped(model), home_of(decoder)
     backend, block = decoder.disco_state.backend, decoder.disco_state.block
     spread = any(parameter.device != device or is_sharded(parameter) for parameter in core.parameters())
@@ -87,7 +88,7 @@ def _in_placement(model: nn.Module, decoder: Any) -> tuple[str, str] | None:
     return None
 
 
-def _in_code(model: nn.Module, decoder: Any, family: Family) -> tuple[str, str] | None:
+def _in_code(model: nn.Module, decoder: Decoder, family: Family) -> tuple[str, str] | None:
     if has_global_hooks():
         return "there are hooks on all modules", "Remove them."
     core, home = unwrapped(model), home_of(decoder)
@@ -108,13 +109,13 @@ def _is_replaced(module: nn.Module, family: Family) -> bool:
     """A class that the packed decoder does not know is called in any case, so its own forward may be anything."""
     kind, forward = type(module), forward_of(module)
     if forward is not kind.forward:
-        return "_orig_mod" not in module._modules  # torch.compile's wrapper
+        return uncompiled(module) is module  # torch.compile's wrapper
     if kind is STEERED_LAYERS[family.layer]:
         return not is_original(family.layer, family.layer.forward)
     return family.can_stand_in_for(module) and not is_original(kind, forward)
 
 
-def feels_padding(decoder: Any) -> bool:
+def feels_padding(decoder: Decoder) -> bool:
     """Whether tokens after a sequence's end change its results."""
     general = bool(decoder.disco_state.why_general)
     kinds = str([vars(module).get("rope_type") for module in (decoder.modules() if general else [decoder.rotary_emb])])
@@ -123,7 +124,7 @@ def feels_padding(decoder: Any) -> bool:
 
 
 def _has_foreign_hooks(module: nn.Module) -> bool:
-    return any(map(_is_foreign, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
+    return any(map(_is_foreign, forward_hooks(module)))
 
 
 def _is_foreign(hook: Any) -> bool:

@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.decoder import find_decoder, home_of
+from ..models.decoder import Model, find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.stock import unwrapped
 from ..patch.activations import Readings
@@ -109,7 +109,7 @@ def _from_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _padded(
-    model: Any, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
+    model: Model, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
 ) -> Generator[Piece, None, None]:
     """Through the model's own ``forward``: like lengths together, padded on the right, where no real token looks."""
     decoder = find_decoder(model)

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
+from ..models.decoder import Model
 from .memory import upload
 
 # They look at one step's scores only.
@@ -21,7 +22,7 @@ _STATELESS = (
 RowProcessor = Callable[[Tensor, Tensor, np.ndarray, Tensor], Tensor]
 
 
-def by_row(processors: Any, input_ids: Tensor, model: Any) -> list[RowProcessor] | None:
+def by_row(processors: Any, input_ids: Tensor, model: Model) -> list[RowProcessor] | None:
     """None if one of them has to see the whole batch in step."""
     adapted = []
     for processor in processors:
@@ -31,7 +32,7 @@ def by_row(processors: Any, input_ids: Tensor, model: Any) -> list[RowProcessor]
     return adapted
 
 
-def _adapt(processor: Any, input_ids: Tensor, model: Any) -> RowProcessor | None:
+def _adapt(processor: Any, input_ids: Tensor, model: Model) -> RowProcessor | None:
     kind, width = type(processor), input_ids.shape[1]
     if kind in _STATELESS:
         return lambda rows, tokens, made, scores: processor(None, scores)
@@ -60,7 +61,7 @@ def _from(tokens: Tensor, first: Tensor) -> Tensor:
     return tokens.gather(1, torch.maximum(torch.arange(tokens.shape[1], device=tokens.device), first[:, None]))
 
 
-def _min_new_tokens(least: int, eos_token_id: Tensor, model: Any) -> RowProcessor:
+def _min_new_tokens(least: int, eos_token_id: Tensor, model: Model) -> RowProcessor:
     eos = upload([t for t in eos_token_id.flatten().tolist() if 0 <= t < model.config.vocab_size], model.device)
 
     def forbid_eos(rows: Tensor, tokens: Tensor, made: np.ndarray, scores: Tensor) -> Tensor:

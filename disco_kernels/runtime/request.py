@@ -7,7 +7,8 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from ..models.decoder import cache_in
+from ..compat import pad_token
+from ..models.decoder import Model, cache_in
 from .processors import RowProcessor, by_row
 
 
@@ -52,7 +53,7 @@ class Request:
 
 
 def read_request(
-    model: Any,
+    model: Model,
     options: Options,
     input_ids: Tensor,
     logits_processor: Any,
@@ -73,7 +74,7 @@ def read_request(
     ends = [criterion for criterion in stopping_criteria if type(criterion) is not hf.MaxLengthCriteria]
     eos = [criterion.eos_token_id for criterion in ends if type(criterion) is hf.EosTokenCriteria]
     callbacks = row_processors is None or len(eos) < len(ends)
-    if eos and config._pad_token_tensor is None:
+    if eos and pad_token(config) is None:
         raise NotAccelerated("it has no token to pad finished rows with")
     if options.drop_in and not config.use_cache and (callbacks or streamer is not None):
         raise NotAccelerated("with no cache, a strength that is set on the way would apply to earlier tokens too")
@@ -108,7 +109,7 @@ def _check_settings(config: Any, cache: Any, synced_gpus: bool) -> None:
         raise NotAccelerated("it keeps in step with other ranks")
 
 
-def _prompt_lengths(model: Any, input_ids: Tensor, mask: Tensor | None) -> list[int]:
+def _prompt_lengths(model: Model, input_ids: Tensor, mask: Tensor | None) -> list[int]:
     if input_ids.numel() == 0 or input_ids.ndim != 2:
         raise NotAccelerated("it has no rows of tokens")
     mask = torch.ones(input_ids.shape, device="cpu") if mask is None else mask.cpu()
@@ -123,7 +124,7 @@ def _prompt_lengths(model: Any, input_ids: Tensor, mask: Tensor | None) -> list[
     return real.sum(1).tolist()
 
 
-def _max_length(model: Any, config: Any, stopping_criteria: Any, width: int) -> int:
+def _max_length(model: Model, config: Any, stopping_criteria: Any, width: int) -> int:
     limits = [criterion.max_length for criterion in stopping_criteria if type(criterion) is hf.MaxLengthCriteria]
     max_length: int = min(limits, default=0)
     if max_length > model.config.max_position_embeddings:

@@ -33,25 +33,31 @@ class Scheduler:
 
     def run(self, before_step: Callable[[], None], advance: Callable[[int], object] | None = None) -> Any:
         """``advance`` receives the number of tokens that no longer need making."""
-        admission, streamer = self._admission, self._request.streamer
-        while admission.waiting or len(admission.active):
+        while self._admission.waiting or len(self._admission.active):
             before_step()
-            if not self._plan.is_current(self._decoder.state.block):
-                self._read_steering()
-            tokens, ended = self._transcript.extend(self._decoder.logits(self._forward()))
-            self._lane_tokens.copy_(tokens)
-            self._lane_positions.add_(1)
-            self._steps_to_limit -= 1
-            unneeded = self._retire(ended) if ended or not self._steps_to_limit else 0
+            count, ended = self._make_tokens()
+            spared = self._retire(ended)
             if advance is not None:
-                advance(len(tokens) + unneeded)
-            if streamer is not None:
-                self._stream(streamer)
+                advance(count + spared)
+            self._stream()
+        return self._finish()
+
+    def _make_tokens(self) -> tuple[int, list[int]]:
+        """One for each active row. Returns their number, and the places of the rows that have stopped."""
+        if not self._plan.is_current(self._decoder.state.block):
+            self._read_steering()
+        tokens, ended = self._transcript.extend(self._decoder.logits(self._forward()))
+        self._lane_tokens.copy_(tokens)
+        self._lane_positions.add_(1)
+        self._steps_to_limit -= 1
+        return len(tokens), ended
+
+    def _finish(self) -> Any:
         if self._request.cache is not None:
             self._fill_returned_cache()
         result = self._transcript.result()
-        if streamer is not None:
-            streamer.end()
+        if self._request.streamer is not None:
+            self._request.streamer.end()
         return result
 
     def missed_rows(self) -> int:
@@ -115,6 +121,8 @@ class Scheduler:
 
     def _retire(self, ended: list[int]) -> int:
         """Ends the active rows at those places and any at the limit. Returns the tokens that they were spared."""
+        if not ended and self._steps_to_limit:
+            return 0
         left = self._request.max_new_tokens - self._transcript.made[self._admission.active]
         done = left == 0
         done[ended] = True
@@ -122,8 +130,10 @@ class Scheduler:
         self._changed = True
         return int(left[done].sum())
 
-    def _stream(self, streamer: Any) -> None:
+    def _stream(self) -> None:
         """A streamer takes a token of every row at a time, so it waits for the row that is furthest behind."""
+        if (streamer := self._request.streamer) is None:
+            return
         made = self._transcript.made
         ready = 0 if self._admission.waiting else int(made[self._admission.active].min(initial=made.max()))
         for column in self._transcript.columns(self._streamed, ready).T:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.decoder import context_of, find_decoder, home_of, is_causal
+from ..models.decoder import Model, context_of, find_decoder, home_of, is_causal
 from ..ops.vocabulary import whole_tiles
 from ..patch.active_steering import Block
 from ..patch.steer import block_of
@@ -21,7 +21,7 @@ _LOGITS_AT_ONCE = 2**26
 
 @torch.no_grad()
 def answer_log_probabilities(
-    model: Any, sequences: Sequence[Sequence[int]], starts: Sequence[int], *, rows: Sequence[int] | None = None
+    model: Model, sequences: Sequence[Sequence[int]], starts: Sequence[int], *, rows: Sequence[int] | None = None
 ) -> list[Tensor]:
     """For each sequence of token ids, the float32 log-probability of each token from its start on.
 
@@ -60,7 +60,7 @@ def answer_log_probabilities(
 
 
 def last_token_activations(
-    model: Any, sequences: Sequence[Sequence[int]], spaces: Sequence[str], *, rows: Sequence[int] | None = None
+    model: Model, sequences: Sequence[Sequence[int]], spaces: Sequence[str], *, rows: Sequence[int] | None = None
 ) -> Generator[tuple[list[int], dict[str, Tensor]], None, None]:
     """Yields some sequences' indices with, for each space, float32 ``[sequences, layers, heads, width]``.
 
@@ -87,7 +87,7 @@ def _by_sequence(
 
 
 def _checked(
-    model: Any, sequences: Sequence[Any], rows: Sequence[int] | None
+    model: Model, sequences: Sequence[Any], rows: Sequence[int] | None
 ) -> tuple[list[Any], np.ndarray, Block | None]:
     decoder = find_decoder(model)
     context, vocabulary = context_of(decoder.config), decoder.config.vocab_size

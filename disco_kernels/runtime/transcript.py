@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat import pad_token
 from .memory import upload
 from .request import Request
 from .stopping import eos_check
@@ -71,7 +72,7 @@ class Transcript:
         span = slice(self._width + start, self._width + stop)
         if self._request.config.do_sample and (self._not_finite[:, span].cpu() & written).any():
             raise RuntimeError("the probabilities to sample from are not finite; a strength may be too large")
-        pad = int(self._request.config._pad_token_tensor) if not written.all() else 0
+        pad = int(pad_token(self._request.config)) if not written.all() else 0
         return torch.where(written, self._tokens[:, span].cpu(), pad)
 
     def result(self) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ..compat import mark_dynamic
 from .spaces import QKV_SPACES, SPACES, Geometry, check_space
 from .steering import Steering
 
@@ -116,8 +117,8 @@ class OffsetTable:
             self.slots = torch.zeros(max(offsets.rows, self.capacity), dtype=torch.int64, device=device)
             self.row_count = torch.zeros((), dtype=torch.int32, device=device)
         for buffer in self.buffers.values():
-            torch._dynamo.maybe_mark_dynamic(buffer, 1)
-        torch._dynamo.maybe_mark_dynamic(self.slots, 0)
+            mark_dynamic(buffer, 1)
+        mark_dynamic(self.slots, 0)
         self.write(offsets)
 
     def write(self, offsets: Offsets) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..data import Pair, Pairs
 from ..data.items import Answered, prompt_key
 from ..data.prompts import Prompter
-from ..models.decoder import find_decoder
+from ..models.decoder import Model, find_decoder
 from ..patch.activations import existing_heads, projected_means, projects_linearly
 from ..patch.patching import reach
 from ..patch.steer import unsteered
@@ -28,7 +28,7 @@ _TEMPLATE_CHARACTERS = 256  # about what a template adds to an example
 
 
 def estimate(
-    model: Any,
+    model: Model,
     tokenizer: Any,
     pairs: Iterable[Pair],
     *,
@@ -101,7 +101,7 @@ Labelled = tuple[Answered, bool]
 Readings = Iterator[tuple[str, Tensor, Tensor]]
 
 
-def _read(model: Any, prompter: Prompter, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Readings:
+def _read(model: Model, prompter: Prompter, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Readings:
     """Yields a space, some of this rank's examples' activations in it, and which of those examples are positive."""
     examples = [(text, True) for text in pairs.positives] + [(text, False) for text in pairs.negatives]
     examples.sort(key=lambda example: prompt_key(example[0][0]))  # so that a prompt's answers share its computation

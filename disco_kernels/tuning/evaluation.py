@@ -11,6 +11,7 @@ import numpy as np
 from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
+from ..models.decoder import Model
 from ..patch.patching import borrowed
 from ..progress import progress_bar
 from ..steering import Steering
@@ -47,7 +48,7 @@ class Evaluation:
 
 
 def evaluate(
-    model: Any,
+    model: Model,
     tokenizer: Any,
     steerings: Steering | Sequence[Steering] | Mapping[str, Steering],
     test: Iterable[Pair],

@@ -7,7 +7,7 @@ from ..data import Pair, Pairs
 from ..data.pairs import Prompt
 from ..data.prompts import Example, Prompter
 from ..data.templates import checked_arguments
-from ..models.decoder import context_of
+from ..models.decoder import Model, context_of
 from ..steering import Steering
 
 
@@ -37,7 +37,7 @@ def template_arguments_of(steerings: Iterable[Steering | None], given: Mapping[s
     return first
 
 
-def encode(model: Any, prompter: Prompter, texts: Sequence[tuple[Prompt, str]]) -> list[Example]:
+def encode(model: Model, prompter: Prompter, texts: Sequence[tuple[Prompt, str]]) -> list[Example]:
     """Each prompt followed by its answer."""
     examples = prompter.examples([prompt for prompt, _ in texts], [answer for _, answer in texts])
     config = model.config.get_text_config()

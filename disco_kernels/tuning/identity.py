@@ -8,6 +8,7 @@ from ..data import Pair, Pairs
 from ..data.items import prompt_key
 from ..data.pairs import Prompt
 from ..data.prompts import Prompter
+from ..models.decoder import Model
 from ..models.sharding import local
 from ..runtime.identity import digest, identify, tensors_digest
 from ..steering import Steering
@@ -18,7 +19,7 @@ from .scorers.builtin import Scorer
 _OPTIONS = re.compile(r"(.*)\n\n\(A\) (.*)\n\(B\) (.*)", re.DOTALL)  # as ``MultipleChoice.as_letters`` writes them
 
 
-def origin(model: Any) -> dict[str, Any]:
+def origin(model: Model) -> dict[str, Any]:
     """The fields by which a ``Steering`` knows its model."""
     return {"model_name": model.config.name_or_path or None, "model_identity": identify(model)}
 

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..compat import default_store
+from ..models.decoder import Model
 from ..models.sharding import works_in_lockstep
 from ..runtime.identity import digest, model_digest, outputs, outputs_agree
 
@@ -79,7 +81,7 @@ class Team:
         return [part.numpy().tobytes() for part in parts]
 
 
-def team_for(model: Any, job: Callable[[], Any], distributed: bool | None) -> Team:
+def team_for(model: Model, job: Callable[[], Any], distributed: bool | None) -> Team:
     """All ranks, if all of them bring the same model and ``job()``, which is JSON; otherwise this one alone."""
     place = None if distributed is False else _place()
     if place is None or place[2] == 1:
@@ -112,7 +114,7 @@ def _all_arrive(store: Any, name: str, size: int, patience: float) -> bool:
     return bool(store.compare_set(decision, "", "yes" if arrived == size else "no") == b"yes")
 
 
-def _agree_on(model: Any, team: Team) -> bool:
+def _agree_on(model: Model, team: Team) -> bool:
     first, *others = team.each(lambda: outputs(model))
     return all(outputs_agree(first, other) for other in others)
 
@@ -120,7 +122,7 @@ def _agree_on(model: Any, team: Team) -> bool:
 def _place() -> tuple[Any, int, int] | None:
     """A store that all ranks reach, this one's rank, and their number."""
     if dist.is_available() and dist.is_initialized():
-        return _prefixed(dist.distributed_c10d._get_default_store()), dist.get_rank(), dist.get_world_size()
+        return _prefixed(default_store()), dist.get_rank(), dist.get_world_size()
     # Only torchrun's agent serves a store that can be joined without the other ranks.
     return _launchers_place() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
 

@@ -6,12 +6,13 @@ import torch
 
 from ..data import Pairs
 from ..data.prompts import Prompter
+from ..models.decoder import Model
 from ..runtime import last_token_activations
 from ..steering import Steering
 from .examples import encode, template_arguments_of
 
 
-def class_scatter(model: Any, tokenizer: Any, steering: Steering, pairs: Pairs) -> list[dict[str, Any]]:
+def class_scatter(model: Model, tokenizer: Any, steering: Steering, pairs: Pairs) -> list[dict[str, Any]]:
     spaces = [space for space in ("q", "v", "head_out") if space in steering.accuracy] or list(steering.accuracy)[:3]
     best = {s: divmod(int(steering.accuracy[s].argmax()), steering.accuracy[s].shape[1]) for s in spaces}
     prompter = Prompter(tokenizer, template_arguments=template_arguments_of([steering], None))

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat import torch_library_path
 from ...files import cached_bytes
 from .sizes import COUNTER_WORDS, SCRATCH_BYTES
 
@@ -62,7 +63,7 @@ class _Library:
 
         from . import processor
 
-        openmp = ctypes.CDLL(torch._C.__file__)  # finds the symbols of the libraries that PyTorch has loaded
+        openmp = ctypes.CDLL(torch_library_path())
         if not hasattr(openmp, "GOMP_parallel"):
             raise RuntimeError("this build of PyTorch has no OpenMP thread pool for the kernels to run on")
         self.parallel = openmp.GOMP_parallel

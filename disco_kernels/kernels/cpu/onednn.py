@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...compat import onednn_has_bfloat16, onednn_linear
+
 
 def is_available(dtype: torch.dtype) -> bool:
     return torch.backends.mkldnn.is_available() and (
-        dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_has_bfloat16())
     )
 
 
 def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    product = torch.ops.mkldnn._linear_pointwise.default
     return [
-        product(x, weight.contiguous(), None if bias is None else bias.contiguous(), "none", [], "")
+        onednn_linear(x, weight.contiguous(), None if bias is None else bias.contiguous())
         for weight, bias in zip(weights, biases, strict=True)
     ]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import addresses
 from ..plans import planned
 from ..qkv import Epilogue, FlatEpilogue, OptionalTriple, Outputs, Triple
 from . import row_pair
@@ -15,6 +16,7 @@ def qkv_steer(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epil
     flat = FlatEpilogue.of(epilogue, biases, out)
     q_pairs, kv_pairs = weights[0].shape[0] // 2, weights[1].shape[0] // 2
     macros: dict[str, int | str] = {
+        **addresses.MACROS,
         "Offset": C_TYPES[flat.offset_dtype],
         "Angle": C_TYPES[x.dtype if flat.cos is None else flat.cos.dtype],
         "Slot": C_TYPES[torch.int32 if flat.slots is None else flat.slots.dtype],

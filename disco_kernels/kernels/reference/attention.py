@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...compat import is_functional
 from ..attention import Attention, HeadOffsets, Layout, Rotary
 from . import dense_attention
 from .qkv import rotate, rotation
@@ -112,7 +113,7 @@ def _of_like_size(
 ) -> Iterator[tuple[Tensor, int, int, bool]]:
     """Sequences of like size, the most queries and keys among them, and whether all have that many keys."""
     sequences, queries, keys = layout.sizes(q, k)
-    traced = torch.compiler.is_compiling() or type(key_counts) is not Tensor or torch._is_functional_tensor(key_counts)
+    traced = torch.compiler.is_compiling() or type(key_counts) is not Tensor or is_functional(key_counts)
     if traced or (q.is_cuda and torch.cuda.is_current_stream_capturing()):  # the lengths cannot be read
         yield torch.arange(sequences, device=q.device), queries, keys, False
         return

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .addressing import load_turned, page_of
-from .common import LOG2_E, dot, narrow, pointer_at, tanh
+from .common import KEY_CACHE, LOG2_E, VALUE_CACHE, dot, narrow, pointer_at, tanh
 
 
 @triton.jit
@@ -222,7 +222,8 @@ def attention_kernel(
     if key_mask is not None:
         mask = key_mask + sequence.to(tl.int64) * mask_stride
     if addresses is not None:
-        k, v, page_count = pointer_at(tl.load(addresses + 3), k), pointer_at(tl.load(addresses + 4), v), 2**30
+        k, v = pointer_at(tl.load(addresses + KEY_CACHE), k), pointer_at(tl.load(addresses + VALUE_CACHE), v)
+        page_count = 2**30
     k_head, v_head = k + kv_head.to(tl.int64) * k_strides[2], v + kv_head.to(tl.int64) * v_strides[2]
     source = (k_head, v_head, k_strides, v_strides, k_tiles, v_tiles, k_row, kv_head, key_start, (table, page_count))
     bounds = (low, high, tile_low, tile_high, mask)

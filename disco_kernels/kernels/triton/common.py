@@ -9,9 +9,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .. import plans
+from .. import addresses, plans
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+QKV_OFFSETS, KEY_CACHE, VALUE_CACHE = map(
+    tl.constexpr, (addresses.QKV_OFFSETS, addresses.KEY_CACHE, addresses.VALUE_CACHE)
+)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..layer import Norm
 from ..plans import planned
 from ..qkv import NONE, Epilogue, FlatEpilogue, Outputs
-from .common import launch, narrow, pointer_at
+from .common import KEY_CACHE, launch, narrow, pointer_at
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _kernel(
     if kv_rows is not None:
         row = tl.load(kv_rows + row).to(tl.int64)
     if addresses is not None:
-        k = pointer_at(tl.load(addresses + 3), k)
+        k = pointer_at(tl.load(addresses + KEY_CACHE), k)
         k_out = k
     _heads(k + row * KV_HEADS * 2 * HALF, k_out + row * KV_HEADS * 2 * HALF, k_norm, c, s, KV_HEADS, KV_BLOCK, HALF)
 

@@ -7,7 +7,7 @@ add the offsets and rotate without seeing a whole head. Pairs are numbered acros
 import triton
 import triton.language as tl
 
-from .common import dot, halves, narrow, pointer_at
+from .common import KEY_CACHE, QKV_OFFSETS, VALUE_CACHE, dot, halves, narrow, pointer_at
 
 # Sizes and flags that change from call to call must not cause a compilation.
 _RUN_TIME = ["rows", "tokens", "present", "slot_count", "slot_batch_stride", "slot_token_stride"]
@@ -65,10 +65,10 @@ def _targets(part: tl.tensor, terms: tl.tuple, outputs: tl.tuple) -> tuple[tl.te
     offsets, present, destinations, addresses = terms[1], terms[2], outputs[0], outputs[2]
     table, has_table, out = _pick(part, offsets), (present >> (3 + part)) & 1 != 0, _pick(part, destinations)
     if addresses is not None:
-        address = tl.load(addresses + part)
+        address = tl.load(addresses + QKV_OFFSETS + part)
         table, has_table = pointer_at(address, table), address != 0
         if part > 0:
-            out = pointer_at(tl.load(addresses + 2 + part), out)
+            out = pointer_at(tl.load(addresses + tl.where(part == 1, KEY_CACHE, VALUE_CACHE)), out)
     return table, has_table, out
 
 

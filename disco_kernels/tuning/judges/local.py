@@ -9,7 +9,7 @@ from typing import Any
 
 from ...data.layouts import control_tokens
 from ...data.prompts import Prompter
-from ...models.decoder import context_of
+from ...models.decoder import Model, context_of
 from ...models.eval_mode import in_eval_mode
 from ...patch.steer import unsteered
 from ...progress import progress_bar
@@ -40,7 +40,7 @@ class LocalJudge:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         tokenizer: Any,
         *,
         batch_size: int = 16,
@@ -109,7 +109,7 @@ class LocalJudge:
 
 
 @contextlib.contextmanager
-def _unsteered(model: Any) -> Iterator[Callable[..., Any]]:
+def _unsteered(model: Model) -> Iterator[Callable[..., Any]]:
     """The model's fastest ``generate``, with any steering set aside."""
     with contextlib.ExitStack() as stack:
         try:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...data.pairs import Prompt
 from ...data.prompts import Prompter
+from ...models.decoder import Model
 from ...models.eval_mode import in_eval_mode
 from ...patch.steer import unsteered
 from ...runtime import answer_log_probabilities
@@ -30,7 +31,7 @@ class Bench:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         tokenizer: Any,
         candidates: Sequence[Steering | None],
         max_new_tokens: int,

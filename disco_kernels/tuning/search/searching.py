@@ -10,7 +10,7 @@ from typing import Any
 
 from ...data import Pair, Pairs
 from ...models.anatomy import geometry_of
-from ...models.decoder import find_decoder
+from ...models.decoder import Model, find_decoder
 from ...patch.patching import borrowed
 from ...progress import progress_bar
 from ...runtime.identity import identify
@@ -27,7 +27,7 @@ from .trials import Trials
 
 
 def search(
-    model: Any,
+    model: Model,
     tokenizer: Any,
     steering: Steering,
     validation: Iterable[Pair],
@@ -43,7 +43,7 @@ def search(
 
 
 def search_methods(
-    model: Any,
+    model: Model,
     tokenizer: Any,
     steering: Steering,
     validation: Iterable[Pair],
