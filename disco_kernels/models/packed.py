@@ -88,6 +88,12 @@ class _PackedPass(ForwardPass):
         )
         return x
 
+    def at(self, space: str, layer: int, x: Tensor) -> Tensor:
+        """A graph's spaces are not among the tables."""
+        return (
+            self.read(space, self.steer(space, layer, x)) if space in self._batch.added else super().at(space, layer, x)
+        )
+
     def read(self, space: str, x: Tensor) -> Tensor:
         if self.readings is not None and space in self.readings.sources:
             self.readings.add(space, x[0] if self._keep is None else x[0, self._keep])
