@@ -1,7 +1,7 @@
 // Q, K and V projection, bias, steering offsets and RoPE for a few tokens. A warp owns one rotary pair of weight rows.
 //
 // Defined by the launcher, besides what row_pair.cuh needs: Offset, Angle, Slot, HALF, Q_PAIRS and KV_PAIRS.
-// A null bias, offset, slots, cos or kv_rows is absent.
+// A null bias, offset, slots, cos or slot_mapping is absent.
 // `addresses`, if any, replaces the three offsets, k_out and v_out. kernels/addresses.py names its entries.
 #include "row_pair.cuh"
 
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
     const Offset* q_offset, const Offset* k_offset, const Offset* v_offset, Size slot_count,
     const Slot* slots, Size slot_batch_stride, Size slot_token_stride,
     const Angle* cos, const Angle* sin, Size angle_batch_stride, Size angle_token_stride,
-    Element* q_out, Element* k_out, Element* v_out, const int* kv_rows, const Size* addresses,
+    Element* q_out, Element* k_out, Element* v_out, const int* slot_mapping, const Size* addresses,
     Size rows, Size tokens) {
   const RowPair warp;
   if (warp.pair >= Q_PAIRS + 2 * KV_PAIRS) return;
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) qkv_steer
     }
     const int cache = part == 1 ? KEY_CACHE : VALUE_CACHE;
     out = addresses && part > 0 ? reinterpret_cast<Element*>(addresses[cache]) : pick(part, q_out, k_out, v_out);
-    out += (kv_rows && part > 0 ? kv_rows[warp.row] : warp.row) * width + column;
+    out += (slot_mapping && part > 0 ? slot_mapping[warp.row] : warp.row) * width + column;
   });
   if (!has_token) return;
 

@@ -26,17 +26,17 @@ class Scoring(NamedTuple):
 class Layout(NamedTuple):
     """Where each sequence's queries and keys are, in memory linear in the tokens. Indices are int32 or int64."""
 
-    key_count: Tensor | None = None  # [1 or sequences]: the keys in use; what lies beyond them may be garbage
+    context_lens: Tensor | None = None  # [1 or sequences]: the keys in use; what lies beyond them may be garbage
     first_key: Tensor | None = None  # [1 or sequences, 1 or queries]: earlier keys are padding, or another text's
     key_mask: Tensor | None = None  # bool [sequences, keys]: false for a key that no query sees
     first_gap: Tensor | None = None  # [sequences]: a hint that the mask is true from first_key up to here
-    query_starts: Tensor | None = None  # [sequences + 1], if the queries are packed into one batch row
-    key_starts: Tensor | None = None  # the same for keys; with a block table only their differences count
+    cu_seqlens_q: Tensor | None = None  # [sequences + 1], if the queries are packed into one batch row
+    cu_seqlens_k: Tensor | None = None  # the same for keys; with a block table only their differences count
     block_table: Tensor | None = None  # [sequences, pages]: k and v are then [pages, page size, heads, head_dim]
     cache_rows: Tensor | None = None  # [sequences]: each one's batch row in k and v
     addresses: Tensor | None = None  # as in the QKV op's outputs: where paged k and v are. Only Triton takes it
-    max_queries: int = 0  # of one sequence, if they are packed
-    max_keys: int = 0  # of one sequence, if that is known to be less than k and v could hold
+    max_seqlen_q: int = 0  # of one sequence, if they are packed
+    max_seqlen_k: int = 0  # of one sequence, if that is known to be less than k and v could hold
     splits: int = 0  # how many programs share one sequence's keys; 0 leaves it to the kernel
     # [tiles, 2], for packed queries: a sequence, and which `tile_rows` of its queries times the group's heads. With it,
     # Triton launches a program for each and none that is empty.
@@ -49,8 +49,8 @@ class Layout(NamedTuple):
     @property
     def is_ragged(self) -> bool:
         """Whether k and v hold anything but the sequences' own keys, row by row."""
-        indirect = self.query_starts is not None or self.block_table is not None or self.cache_rows is not None
-        return indirect or self.key_count is not None
+        indirect = self.cu_seqlens_q is not None or self.block_table is not None or self.cache_rows is not None
+        return indirect or self.context_lens is not None
 
     def capacity(self, k: Tensor) -> int:
         """The keys that a row of ``k``, or of the block table, has room for."""
@@ -58,15 +58,15 @@ class Layout(NamedTuple):
 
     def sizes(self, q: Tensor, k: Tensor) -> tuple[int, int, int]:
         """The number of sequences, and the most queries and keys that one can have."""
-        keys = min(self.capacity(k), self.max_keys) if self.max_keys else self.capacity(k)
-        if self.query_starts is None:
+        keys = min(self.capacity(k), self.max_seqlen_k) if self.max_seqlen_k else self.capacity(k)
+        if self.cu_seqlens_q is None:
             return q.shape[0], q.shape[1], keys
-        return self.query_starts.shape[0] - 1, min(self.max_queries, q.shape[1]), keys
+        return self.cu_seqlens_q.shape[0] - 1, min(self.max_seqlen_q, q.shape[1]), keys
 
 
 def case_of(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Case:
     (sequences, queries, _), group = layout.sizes(q, k), q.shape[2] // k.shape[2]
-    packed = layout.query_starts is not None
+    packed = layout.cu_seqlens_q is not None
     most = _MOST_PACKED_DECODE_ROWS if packed else _MOST_DECODE_ROWS
     kernel = "decode" if queries == 1 or queries * group <= most else "prefill"
     typical = -(-q.shape[1] * group // sequences) if packed else queries * group
@@ -82,8 +82,8 @@ def unit_stride(tensor: Any) -> Any:
 
 
 def count_stride(layout: Layout) -> int:
-    """Of ``key_count``, with 0 where one count serves all."""
-    return 0 if layout.key_count is None or layout.key_count.shape[0] == 1 else layout.key_count.stride(0)
+    """Of ``context_lens``, with 0 where one count serves all."""
+    return 0 if layout.context_lens is None or layout.context_lens.shape[0] == 1 else layout.context_lens.stride(0)
 
 
 class Rotary(NamedTuple):

@@ -10,7 +10,7 @@ CLASSES = ("compact", "roomy", "hopper", "blackwell")  # each has a table of til
 
 class Card(NamedTuple):
     capability: int  # 86 is sm_86
-    processors: int
+    num_sms: int
     shared_memory: int  # the most bytes that one block may use
 
     @property

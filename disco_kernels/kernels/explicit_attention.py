@@ -62,7 +62,7 @@ def _attend_padded(q: Tensor, k: Tensor, v: Tensor, call: Attention, extras: Ext
     batch, queries, heads, _ = q.shape
     dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
-    keys = k.shape[1] if call.layout.key_count is None else call.layout.key_count[:, None]
+    keys = k.shape[1] if call.layout.context_lens is None else call.layout.context_lens[:, None]
     own_key = torch.arange(-queries, 0, device=q.device)[None] + keys
     q, size = reference.steer_queries(q, call, own_key), max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[1]))
     chunks = []

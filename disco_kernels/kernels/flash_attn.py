@@ -25,7 +25,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
     if queries > keys and (right >= keys or right < 0 <= left):
         # FlashAttention cannot express this window: it measures the right side against the keys, not the queries.
         return reference.attend(q, k, v, Attention(scoring, layout))
-    if queries == 1 and left >= 0 and layout.query_starts is None and layout.block_table is None:
+    if queries == 1 and left >= 0 and layout.cu_seqlens_q is None and layout.block_table is None:
         start = (reference.spans(q, k, layout)[2][:, None] - 1 - left).clamp(min=0)  # one query's window is padding
         start = start if layout.first_key is None else torch.maximum(start, layout.first_key)
         layout, left = layout._replace(first_key=start), -1
@@ -37,10 +37,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
         "softcap": scoring.softcap,
     }
     out: Tensor
-    if layout.query_starts is not None:
+    if layout.cu_seqlens_q is not None:
         k, v = (k[0], v[0]) if layout.block_table is None else (k, v)
         out = flash_attn_varlen_func(
-            q[0], k, v, cu_seqlens_q=_int32(layout.query_starts), cu_seqlens_k=_int32(layout.key_starts),
+            q[0], k, v, cu_seqlens_q=_int32(layout.cu_seqlens_q), cu_seqlens_k=_int32(layout.cu_seqlens_k),
             max_seqlen_q=queries, max_seqlen_k=keys, block_table=_int32(layout.block_table), **options,
         )[None]  # fmt: skip
     elif layout.is_ragged or layout.first_key is not None:

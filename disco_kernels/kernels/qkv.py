@@ -27,7 +27,7 @@ class Outputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    kv_rows: Tensor | None = None  # int32 [batch * tokens]: the row of k and v for each token, if they are a cache
+    slot_mapping: Tensor | None = None  # int32 [batch * tokens]: the row of k and v for each token, if they are a cache
     # See addresses.py. If it is given, it replaces the offsets, k and v. Only the GPU kernels take it.
     addresses: Tensor | None = None
 

@@ -123,8 +123,8 @@ def _tiles(tables: list[Table], card: Card, case: Case) -> Iterator[tuple[Tile, 
 def _facts(card: Card, case: Case, tile: Tile) -> dict[str, Any]:
     """``waves`` is a product's programs for each processor, and ``fill`` the share of those waves that is real work."""
     columns = math.ceil(case.outputs / tile.columns)
-    waves = math.ceil(case.rows / tile.rows) * columns / card.processors
-    fill = case.rows / tile.rows * columns / card.processors / max(1, math.ceil(waves))
+    waves = math.ceil(case.rows / tile.rows) * columns / card.num_sms
+    fill = case.rows / tile.rows * columns / card.num_sms / max(1, math.ceil(waves))
     return case._asdict() | {"load": tile.load, "waves": waves, "fill": fill}
 
 

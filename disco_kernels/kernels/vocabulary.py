@@ -8,7 +8,7 @@ from torch import Tensor
 MAX_TOP_K = 32  # in the Triton kernel, which keeps each row's list in registers
 
 
-class Head(NamedTuple):
+class LMHead(NamedTuple):
     """The logits of a state ``x`` are ``power * softcap(scale * (weight @ x + bias))``."""
 
     weight: Tensor  # [vocabulary, hidden]

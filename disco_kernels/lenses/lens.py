@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.vocabulary import Head
+from ..kernels.vocabulary import LMHead
 from ..models.anatomy import geometry_of
 from ..models.decoder import Model, find_causal_lm, find_decoder, home_of
 from ..models.unembedding import Unembedding
@@ -53,7 +53,7 @@ class Lens:
         """What the lens makes of an entry's stream before the final norm."""
         return stream
 
-    def head(self, own: Head) -> Head:
+    def head(self, own: LMHead) -> LMHead:
         """What the lens puts in place of the model's own unembedding."""
         return own
 
@@ -115,12 +115,12 @@ class Lens:
         with steer_privately(self.model, steering, start=start, **strengths):
             steered = Run(self, unembedding, input_ids, attention_mask, top_k)
             with unsteered(self.model):
-                plain = Run(self, unembedding, input_ids, attention_mask, top_k)
+                unsteered_run = Run(self, unembedding, input_ids, attention_mask, top_k)
         divergence = [
-            torch.cat([kl for *_, kl in plain.against(own[None], target, plain.head, 0)], 1)
-            for own, target in zip(plain.states, steered.states, strict=True)
+            torch.cat([kl for *_, kl in unsteered_run.against(own[None], target, unsteered_run.head, 0)], 1)
+            for own, target in zip(unsteered_run.states, steered.states, strict=True)
         ]
-        return Comparison(plain.reading(), steered.reading(), plain.placed(torch.cat(divergence)))
+        return Comparison(unsteered_run.reading(), steered.reading(), unsteered_run.placed(torch.cat(divergence)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(at={self.at!r}, layers={self.geometry.layers})"
@@ -150,7 +150,7 @@ class Run:
         for entry, stream in enumerate(streams.flatten(1, 2)):
             self.states[entry] = unembedding.normed(lens.translate(stream[real], entry))
 
-    def against(self, states: Tensor, targets: Tensor, target_head: Head, top_k: int) -> Sequence[tuple[Tensor, ...]]:
+    def against(self, states: Tensor, targets: Tensor, target_head: LMHead, top_k: int) -> Sequence[tuple[Tensor, ...]]:
         """For some tokens at a time, a ``Reading``'s five measures of ``states [entries, tokens, hidden]``."""
         size, pieces = vocabulary.rows_at_once(self.head, _TARGET_LOGITS), []
         for some, target in zip(states.split(size, 1), targets.split(size), strict=True):

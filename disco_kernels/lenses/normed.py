@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.vocabulary import Head
+from ..kernels.vocabulary import LMHead
 from ..models.decoder import Model, find_causal_lm
 from ..models.hooks import ThreadHook
 from ..models.unembedding import Unembedding
@@ -55,7 +55,7 @@ class NormedLens(Lens):
             raise ValueError(f"power must be positive and finite, not {power}")
         self.p, self.only_above_one, self.power = _checked_p(p), only_above_one, power
 
-    def head(self, own: Head) -> Head:
+    def head(self, own: LMHead) -> LMHead:
         norms = _norms(own.weight, self.p).clamp(min=1.0 if self.only_above_one else 0.0)
         return own._replace(scale=torch.where(norms > 0, 1 / norms, 0.0), power=self.power)
 

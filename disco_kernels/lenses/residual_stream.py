@@ -14,8 +14,8 @@ from ..models.eval_mode import in_eval_mode
 from ..models.families import family_of
 from ..models.hooks import ThreadHook, activations_in, register
 from ..patch import general_reading
-from ..patch.activations import Readings
-from ..patch.decoder_hooks import READINGS
+from ..patch.activations import ActivationRecorder
+from ..patch.decoder_hooks import RECORDER
 from ..patch.patching import borrowed, why_general
 
 PLACES = ("residual", "post_attn")
@@ -62,11 +62,11 @@ def read(
             inputs = _modules_that_take(decoder, place)
             if len(inputs) <= last:  # no module takes that stream as it is, so our layer hands it over
                 stack.enter_context(borrowed(model))
-                options[READINGS] = Readings(decoder, [place])
+                options[RECORDER] = ActivationRecorder(decoder, [place])
         for entry, module in inputs.items():
             stack.enter_context(register(module, True, ThreadHook(functools.partial(keep_input, entry))))
         run_once(model, input_ids, attention_mask, **options)
-    for layer, x in enumerate(options[READINGS].found[place] if options else ()):
+    for layer, x in enumerate(options[RECORDER].found[place] if options else ()):
         keep(layer + 1, x)
     if len(seen) <= last:
         raise ValueError(f"not every layer of this model has a stream at {place!r} that a lens can read")

@@ -14,7 +14,7 @@ from ..data.texts import Sample, Texts
 from ..files import check_folder
 from ..models.unembedding import Unembedding
 from ..ops import vocabulary
-from ..patch.steer import block_of
+from ..patch.steer import active_steering_of
 from ..progress import progress_bar
 from ..runtime.identity import identify
 from . import file, residual_stream
@@ -167,8 +167,8 @@ def train(
         )
     windows, _ = checked_tokens(lens.config, found)
     about = asdict(plan) | {"at": lens.at, "texts": _digest(windows), "translators_to_start_from": _digest(start.bias)}
-    block = block_of(lens.model)
-    about["steering"] = None if block is None else int(block.origin.digest)
+    active = active_steering_of(lens.model)
+    about["steering"] = None if active is None else int(active.origin.digest)
     trainer = Trainer(lens, start)
 
     def batch(step: int) -> Tensor:

@@ -19,8 +19,8 @@ def unwrapped(model: Model) -> Any:
     """The model inside ``torch.compile`` and a LoRA adapter, whose layers hold all that the adapter does."""
     model = uncompiled(model)
     adapter = getattr(model, "active_peft_config", None)
-    plain_lora = adapter and adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
-    return model.get_base_model() if plain_lora else model
+    is_lora = adapter and adapter.peft_type == "LORA" and not getattr(adapter, "alora_invocation_tokens", None)
+    return model.get_base_model() if is_lora else model
 
 
 def forward_of(module: Any) -> Any:

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..kernels.vocabulary import Head
+from ..kernels.vocabulary import LMHead
 from . import miniature
 from .anatomy import has_description
 from .decoder import Decoder, Model, find_causal_lm, find_decoder, home_of, layers_of
@@ -49,7 +49,7 @@ def finish_logits(products: Tensor, tail: Tail) -> Tensor:
     return products if tail.logit_scale == 1 else products.mul_(tail.logit_scale)
 
 
-def stock_head(module: Any, tail: Tail) -> Head | None:
+def stock_head(module: Any, tail: Tail) -> LMHead | None:
     """The model's own unembedding, if its output follows from its weight and bias alone."""
     weight = getattr(module, "weight", None)
     if not isinstance(weight, Tensor) or weight.is_meta or not is_stock_linear(module, weight):
@@ -57,10 +57,10 @@ def stock_head(module: Any, tail: Tail) -> Head | None:
     return _head(weight.detach(), module.bias, tail)
 
 
-def _head(weight: Tensor, bias: Tensor | None, tail: Tail) -> Head:
+def _head(weight: Tensor, bias: Tensor | None, tail: Tail) -> LMHead:
     """The kernels take no bias, so one of zeros is dropped."""
     bias = bias.detach().float() * tail.logit_scale if bias is not None and bias.any() else None
-    return Head(weight, tail.softcap, bias=bias)
+    return LMHead(weight, tail.softcap, bias=bias)
 
 
 class Unembedding:
@@ -97,7 +97,7 @@ class Unembedding:
         return stream
 
     @torch.no_grad()
-    def _probed(self) -> Head:
+    def _probed(self) -> LMHead:
         device, dtype = home_of(self.decoder)
         basis = torch.eye(self._tail.width, device=device, dtype=dtype)
         probe = torch.arange(len(basis), device=device).sin().to(dtype)

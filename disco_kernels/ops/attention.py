@@ -118,11 +118,11 @@ def flash_attn_varlen_func(
     checks.check_starts("k", cu_seqlens_k, None if paged else k.shape[0], longest_k)
     q, k, v = (q[None], k, v) if paged else (q[None], k[None], v[None])
     layout = Layout(
-        query_starts=cu_seqlens_q,
-        key_starts=cu_seqlens_k,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
         block_table=block_table,
-        max_queries=longest_q,
-        max_keys=longest_k,
+        max_seqlen_q=longest_q,
+        max_seqlen_k=longest_k,
     )
     checks.check_cache_use(q, k, layout)
     call = Attention(
@@ -206,10 +206,10 @@ def flash_attn_with_kvcache(
             raise ValueError(f"the cache holds {keys} keys a sequence, not {filled} and {new_keys} new ones")
         keys = filled + new_keys
         before = before._replace(
-            key_count=torch.full((batch,), filled, dtype=torch.int32, device=q.device), max_keys=keys
+            context_lens=torch.full((batch,), filled, dtype=torch.int32, device=q.device), max_seqlen_k=keys
         )
-    assert before.key_count is not None
-    after = before._replace(key_count=before.key_count + new_keys) if new_keys else before
+    assert before.context_lens is not None
+    after = before._replace(context_lens=before.context_lens + new_keys) if new_keys else before
     checks.check_cache_use(q, k_cache, after)
     scoring = checks.as_scoring(q, softmax_scale, causal, window_size, softcap)
     extras = checks.as_extras(q, batch, 0.0, alibi_slopes, False)
@@ -219,7 +219,7 @@ def flash_attn_with_kvcache(
     )
     if k is not None and v is not None:
         if rotary.cos is not None and scoring.left < 0 and scoring.right < 0:
-            rotary = rotary._replace(position=before.key_count)  # FlashAttention's rule for unmasked attention
+            rotary = rotary._replace(position=before.context_lens)  # FlashAttention's rule for unmasked attention
         elif rotary.cos is not None and q_offset is not None and q.shape[1] != new_keys:
             raise ValueError(f"q_offset cannot be placed: there are {q.shape[1]} queries but {new_keys} new keys")
         q = attention_routes.append(q, k, v, k_cache, v_cache, before, rotary, backend)

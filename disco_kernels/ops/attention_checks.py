@@ -124,7 +124,7 @@ def check_cache_use(q: Tensor, cache: Tensor, layout: Layout) -> None:
     if not can_read_values(q):
         return
     capacity = layout.capacity(cache)
-    counts = layout.key_count if layout.key_starts is None else layout.key_starts.diff()
+    counts = layout.context_lens if layout.cu_seqlens_k is None else layout.cu_seqlens_k.diff()
     if counts is not None and ((counts < 0) | (counts > capacity)).any():
         raise ValueError(f"the cache holds {capacity} keys a sequence, but the lengths with any new keys are {counts}")
     name, rows = "cache_batch_idx", layout.cache_rows

@@ -33,7 +33,7 @@ def route_of(op: str, q: Tensor, k: Tensor, v: Tensor, call: Attention, backend:
     plain = q.is_cuda and queries > 1 and not call.is_steered and is_plain_causal(q, k, call.scoring, call.layout)
     return route(
         op, backend, q, rows=queries, head_dim=q.shape[-1], key_bits=keys.bit_length(), ragged=call.layout.is_ragged,
-        plain_causal=plain, fits_cudnn=plain and fits_cudnn(q, k, v),
+        causal_only=plain, fits_cudnn=plain and fits_cudnn(q, k, v),
     )  # fmt: skip
 
 

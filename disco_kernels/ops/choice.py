@@ -66,7 +66,7 @@ class Shape(NamedTuple):
     strided: bool = False  # a weight's rows are not contiguous
     packed: bool = False  # the weights of q, k and v are slices of one matrix
     ragged: bool = False  # see `Layout.is_ragged`
-    plain_causal: bool = False  # no offsets, padding, window or softcap
+    causal_only: bool = False  # no offsets, padding, window or softcap
     fits_cudnn: bool = False
     refused: tuple[str, ...] = ()  # backends whose kernel for this call has failed its proof
 
@@ -101,14 +101,14 @@ def _on_gpu(op: str, target: Target, shape: Shape) -> tuple[str, ...]:
     if op == "attention":
         if shape.observed:  # the backward pass needs the definition's forward pass anyway
             return ()
-        if shape.plain_causal and (timed := tiles.tuned_backends(card, case._replace(kernel="prefill"))):
+        if shape.causal_only and (timed := tiles.tuned_backends(card, case._replace(kernel="prefill"))):
             return tuple(name for name in timed if name != "cudnn" or shape.fits_cudnn)
         if float32:
             return ("triton",) * (shape.ragged or shape.rows == 1)
-        if shape.plain_causal and shape.rows > 1 and not card.has_tma:
+        if shape.causal_only and shape.rows > 1 and not card.has_tma:
             return ()  # SDPA is FlashAttention 2, which was written for these cards
         # cuDNN builds a plan for every new length, which a short prompt cannot repay.
-        return ("cudnn",) * (shape.plain_causal and shape.rows >= 256 and shape.fits_cudnn) + ("triton",)
+        return ("cudnn",) * (shape.causal_only and shape.rows >= 256 and shape.fits_cudnn) + ("triton",)
     return ("triton",) * (op != "summary" or not float32)
 
 

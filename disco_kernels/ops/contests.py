@@ -13,7 +13,7 @@ from ..kernels.attention import Attention, Layout, Scoring, case_of
 from ..kernels.cards import card_of
 from ..kernels.qkv import NONE, Epilogue, OptionalTriple, Outputs, Triple
 from ..kernels.tiles import Case, Tile
-from ..kernels.vocabulary import Head
+from ..kernels.vocabulary import LMHead
 from . import attention_routes, qkv_routes
 from .backends import obstacle
 from .choice import route
@@ -146,7 +146,7 @@ class _Maker:
             layout = Layout(self._indices(sequences, step=0) + keys, block_table=self._indices(sequences, pages))
         if page and queries > 1:
             q, starts = q.flatten(0, 1)[None], self._indices(sequences + 1, step=queries)
-            layout = layout._replace(query_starts=starts, max_queries=queries, max_keys=keys)
+            layout = layout._replace(cu_seqlens_q=starts, max_seqlen_q=queries, max_seqlen_k=keys)
         return q, k, v, Attention(Scoring(head_dim**-0.5, self._sizes.softcap, right=0), layout)
 
     def decode(self, page: int) -> Contest:
@@ -192,7 +192,7 @@ class _Maker:
         x, weight = self._normal(rows, self._sizes.hidden), self._weight(self._sizes.vocabulary, self._sizes.hidden)
         case = kernels("triton", "vocabulary").case_of(x, weight, top_k, None)
         arguments, ways = (
-            (x, Head(weight, self._sizes.final_softcap), top_k, None),
+            (x, LMHead(weight, self._sizes.final_softcap), top_k, None),
             self._tiled(vocabulary.SUMMARY, case),
         )
         scope = "width", "outputs", "aligned", "lists"

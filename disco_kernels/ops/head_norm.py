@@ -31,9 +31,11 @@ def norm_and_rotate_in_place(out: Outputs, norms: tuple[Norm, Norm], epilogue: E
 
 def _reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *norms: Any) -> tuple[Tensor, ...]:
     wide = torch.promote_types(q.dtype, torch.float32)
-    turn = reference.rotation(cos, sin, wide)
+    angles = reference.rotation(cos, sin, wide)
     return tuple(
-        reference.rotate(torch.rms_norm(y.to(wide), y.shape[-1:], weight.to(wide) + shift, epsilon), *turn).to(y.dtype)
+        reference.rotate(torch.rms_norm(y.to(wide), y.shape[-1:], weight.to(wide) + shift, epsilon), *angles).to(
+            y.dtype
+        )
         for y, (weight, epsilon, shift) in ((q, norms[:3]), (k, norms[3:]))
     )
 

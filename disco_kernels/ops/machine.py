@@ -20,7 +20,7 @@ _SOURCES = ("kernels/*.py", "kernels/triton/*.py", "kernels/cuda/*.py", "kernels
 def card_name(device: torch.device) -> str:
     """With the processors, which tell the parts of a divided card apart."""
     card, name = card_of(device), torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
-    return re.sub(r"[^a-z0-9]+", "-", f"{name} sm{card.capability} {card.processors}".lower())
+    return re.sub(r"[^a-z0-9]+", "-", f"{name} sm{card.capability} {card.num_sms}".lower())
 
 
 @functools.cache

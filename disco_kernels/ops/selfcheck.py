@@ -95,9 +95,9 @@ def run(device: torch.device, dtype: torch.dtype, token_counts: Sequence[int] | 
     for name, shape in (SHAPES if on_gpu else _CPU_SHAPES).items():
         for tokens in token_counts or ((1, 16, 256, 2048) if on_gpu else (1, 16)):
             sets = [qkv_inputs(shape, tokens, device, dtype) for _ in range(_CALLS)]
-            plain = functools.partial(qkv_steer, backend="torch")
+            baseline = functools.partial(qkv_steer, backend="torch")
             yield from _compare(
-                Result("qkv", name, tokens, ""), qkv_steer, plain, sets, qkv_routes.BACKENDS, device, dtype
+                Result("qkv", name, tokens, ""), qkv_steer, baseline, sets, qkv_routes.BACKENDS, device, dtype
             )
             keys, softcap = max(tokens, 2048 if on_gpu else 64), SOFTCAPS.get(name, 0.0)
             sets = [attention_inputs(shape, 1, tokens, keys, softcap, device, dtype) for _ in range(_CALLS)]
@@ -108,13 +108,13 @@ def run(device: torch.device, dtype: torch.dtype, token_counts: Sequence[int] | 
 def _compare(
     label: Result,
     op: Callable[..., Any],
-    plain_op: Callable[..., Any],
+    unfused_op: Callable[..., Any],
     sets: list[dict[str, Any]],
     backends: Sequence[str],
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[Result]:
-    """A backend passes with at most twice the error of ``plain_op`` (three times with a cap), or float32 rounding."""
+    """A backend passes with at most twice the error of ``unfused_op`` (three times with a cap), or float32 rounding."""
 
     def flat(result: Any) -> Tensor:
         return torch.cat([t.flatten() for t in result]) if isinstance(result, tuple) else result
@@ -124,8 +124,8 @@ def _compare(
             op(**inputs | changes, backend=backend)
 
     widened = {k: t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for k, t in sets[0].items()}
-    truth, factor = flat(plain_op(**widened)), 3 if widened.get("softcap") else 2
-    allowed = max(factor * float((flat(plain_op(**sets[0])) - truth).abs().max()), 1e-5 * float(truth.abs().max()))
+    truth, factor = flat(unfused_op(**widened)), 3 if widened.get("softcap") else 2
+    allowed = max(factor * float((flat(unfused_op(**sets[0])) - truth).abs().max()), 1e-5 * float(truth.abs().max()))
     for backend in backends:
         if obstacle(backend, device, dtype):
             continue
@@ -135,8 +135,8 @@ def _compare(
             result = result._replace(error=error, failure=None if error <= allowed else "its error is too large")
             if device.type == "cuda" or backend in ("auto", "torch"):  # the interpreter's time means nothing
                 steered = functools.partial(call_all, backend)
-                plain = functools.partial(steered, q_offset=None, v_offset=None)
-                times = Race({"steered": steered, "plain": plain}, device).run(rounds=25)
+                baseline = functools.partial(steered, q_offset=None, v_offset=None)
+                times = Race({"steered": steered, "plain": baseline}, device).run(rounds=25)
                 seconds = times["steered"].seconds
                 result = result._replace(seconds=seconds / len(sets), overhead=seconds / times["plain"].seconds - 1)
         except Exception as error:  # a broken backend is a finding, and the others still run

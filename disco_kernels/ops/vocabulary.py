@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.reference import vocabulary as reference
-from ..kernels.vocabulary import Head, Summary
+from ..kernels.vocabulary import LMHead, Summary
 from .choice import route
 from .layer import kernels, linear
 
@@ -18,14 +18,14 @@ def _product(backend: str) -> reference.Product:
     return functools.partial(linear, backend=backend)
 
 
-def logits(x: Tensor, head: Head, backend: str = "auto") -> Tensor:
+def logits(x: Tensor, head: LMHead, backend: str = "auto") -> Tensor:
     """``[rows, vocabulary]``, in float32 or wider. It has gradients."""
     return reference.logits(x, head, product=_product(backend))
 
 
 @torch.no_grad()
 def summarise(
-    x: Tensor, head: Head, top_k: int = 0, target: Tensor | None = None, backend: str = "auto", entropy: bool = True
+    x: Tensor, head: LMHead, top_k: int = 0, target: Tensor | None = None, backend: str = "auto", entropy: bool = True
 ) -> Summary:
     """For ``x [rows, hidden]``. Row ``r`` is compared with the float32 probabilities ``target[r % len(target)]``."""
     if (chosen := route("summary", backend, x, top_k=top_k)) == "torch" or head.bias is not None:
@@ -35,7 +35,7 @@ def summarise(
 
 
 @torch.no_grad()
-def distribution(x: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+def distribution(x: Tensor, head: LMHead) -> tuple[Tensor, Tensor]:
     """The probabilities ``[rows, vocabulary]``, for use as a target, and each row's entropy."""
     z = logits(x, head)
     entropies = []
@@ -46,7 +46,7 @@ def distribution(x: Tensor, head: Head) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def log_probabilities(x: Tensor, head: Head, rows: Tensor, tokens: Tensor, backend: str = "auto") -> Tensor:
+def log_probabilities(x: Tensor, head: LMHead, rows: Tensor, tokens: Tensor, backend: str = "auto") -> Tensor:
     """Of each of ``tokens``, after the state in its entry of ``rows``."""
     if backend != "triton" and x.is_cpu and len(x) * len(head.weight) <= 2**22:  # too few to repay the tiles
         return logits(x, head, backend).log_softmax(-1)[rows, tokens]
@@ -58,7 +58,7 @@ def log_probabilities(x: Tensor, head: Head, rows: Tensor, tokens: Tensor, backe
     return (reference.finish(torch.cat(products), head, tokens) - log_sum_exp[rows]).clamp_(max=0)
 
 
-def rows_at_once(head: Head, budget: int) -> int:
+def rows_at_once(head: LMHead, budget: int) -> int:
     """How many rows have ``budget`` logits between them."""
     return whole_tiles(budget // len(head.weight))
 
@@ -72,7 +72,7 @@ class _CrossEntropy(torch.autograd.Function):
     """The gradient is as small as the input, so it is worked out at once and the logits are dropped."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, head: Head, target: Tensor, backend: str) -> Tensor:
+    def forward(context: Any, x: Tensor, head: LMHead, target: Tensor, backend: str) -> Tensor:
         run = functools.partial(reference.cross_entropy_and_gradient, product=_product(backend), bias=head.bias)
         if (chosen := route("loss", backend, x)) != "torch" and head.bias is None:
             run = kernels(chosen, "vocabulary").cross_entropy_and_gradient
@@ -88,7 +88,7 @@ class _CrossEntropy(torch.autograd.Function):
         return context.saved_tensors[0] * upstream[:, None], None, None, None
 
 
-def kl_loss(x: Tensor, head: Head, target: Tensor, target_entropy: Tensor, backend: str = "auto") -> Tensor:
+def kl_loss(x: Tensor, head: LMHead, target: Tensor, target_entropy: Tensor, backend: str = "auto") -> Tensor:
     """Each row's KL divergence of ``target`` from an unscaled head's distribution, with a gradient for ``x``."""
     assert head.scale is None and head.power == 1
     losses: Tensor = _CrossEntropy.apply(x, head, target, backend)

@@ -19,7 +19,7 @@ from ..ops.layer import linear
 from ..steering.spaces import LAYER_SPACES, QKV_SPACES
 
 
-class Readings:
+class ActivationRecorder:
     """Collects one forward pass's activations, layer after layer."""
 
     def __init__(self, decoder: Decoder, spaces: Sequence[str], at: tuple[Tensor, Tensor] | None = None) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..models.decoder import cached_length
 from ..steering.table import Offsets, OffsetTable, Strength
 from .cache_stamp import NEVER, Origin, Stamp
-from .capture import ensure, is_recording
+from .recording import ensure, is_recording
 
 Start = int | Sequence[int] | Tensor | np.ndarray
 
@@ -25,7 +25,7 @@ _STALE_CACHE = (
 )
 
 
-class Block:
+class ActiveSteering:
     def __init__(self, offsets: Offsets, start: Start, device: torch.device, dtype: torch.dtype) -> None:
         self.accelerated: nn.Module | None = None  # the model, with any adapter, if `model.generate` takes our loop
         self.captured = False
@@ -117,10 +117,10 @@ class Block:
     def tables(self) -> dict[str, Tensor]:
         return self.table.steered()
 
-    def for_rows(self, rows: np.ndarray) -> "Block":
+    def for_rows(self, rows: np.ndarray) -> "ActiveSteering":
         """A block that steers a batch of those rows."""
         starts = np.array(self.starts)[rows] if len(self.starts) > 1 else self.starts
-        return Block(self.table.offsets.of_rows(rows.tolist()), starts, self.table.device, self.table.dtype)
+        return ActiveSteering(self.table.offsets.of_rows(rows.tolist()), starts, self.table.device, self.table.dtype)
 
     def starts_for(self, batch: int, device: torch.device) -> Tensor:
         if self.start is None:
@@ -158,9 +158,9 @@ class Block:
         cache.disco_stamp = Stamp(cache, self.origin)
 
 
-def offsets_of(block: Block | None) -> Offsets | None:
+def offsets_of(active: ActiveSteering | None) -> Offsets | None:
     """A new object after every change of steering."""
-    return None if block is None else block.table.offsets
+    return None if active is None else active.table.offsets
 
 
 class RowPlan(NamedTuple):
@@ -172,17 +172,17 @@ class RowPlan(NamedTuple):
     starts: np.ndarray
 
     @classmethod
-    def of(cls, block: Block | None, rows: np.ndarray) -> "RowPlan":
+    def of(cls, active: ActiveSteering | None, rows: np.ndarray) -> "RowPlan":
         """``rows`` is each sequence's row in the block, and does not matter where the block has just one."""
-        if block is None:
+        if active is None:
             return cls(None, {}, np.zeros_like(rows), np.zeros_like(rows))
-        table, starts = block.table, np.array(block.starts)
+        table, starts = active.table, np.array(active.starts)
         offsets = table.offsets
         slots = np.array(offsets.slots)[rows * (offsets.rows > 1)]
         return cls(offsets, table.steered(), slots, starts[rows * (len(starts) > 1)])
 
-    def is_current(self, block: Block | None) -> bool:
-        return self.offsets is offsets_of(block)
+    def is_current(self, active: ActiveSteering | None) -> bool:
+        return self.offsets is offsets_of(active)
 
     def slots_of(self, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return np.where(positions >= self.starts[sequences], self.slots[sequences], -1)

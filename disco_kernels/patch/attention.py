@@ -17,7 +17,7 @@ from ..ops import attention_routes
 from . import decoder_hooks
 from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import Keys, keys_by_layer
-from .layer_ops import StandIns
+from .layer_ops import LayerOps
 from .projection import SteeredProjection
 
 # From attention's input to the heads' outputs [batch, tokens, heads, head_dim], and the attention weights if wanted.
@@ -57,11 +57,11 @@ class SteeredAttention(SteeredProjection):
                     self, hidden_states, position_embeddings, attention_mask, **_named(cache), **kwargs
                 )
             position, keys = self.disco_position, self._keys_alone(hidden_states, attention_mask, cache, kwargs)
-        stand_ins = self.stand_ins()
+        layer_ops = self.layer_ops()
 
         def mix(x: Tensor) -> tuple[Tensor, Tensor | None]:
             q, k, v = self.project(
-                x, current.epilogue(position, self.head_dim, *position_embeddings, x.device), stand_ins
+                x, current.epilogue(position, self.head_dim, *position_embeddings, x.device), layer_ops
             )
             if cache is not None:
                 extra = {"kwargs": kwargs} if CACHE_ARGUMENT == "cache" else {}
@@ -69,14 +69,14 @@ class SteeredAttention(SteeredProjection):
                 k, v = k.transpose(1, 2), v.transpose(1, 2)
             return self._attend(q, k, v, keys, attention_mask, kwargs)
 
-        return self.sublayer(hidden_states, mix, current, stand_ins)
+        return self.sublayer(hidden_states, mix, current, layer_ops)
 
-    def sublayer(self, x: Tensor, mix: Mix, current: ForwardPass, stand_ins: StandIns) -> tuple[Tensor, Tensor | None]:
+    def sublayer(self, x: Tensor, mix: Mix, current: ForwardPass, layer_ops: LayerOps) -> tuple[Tensor, Tensor | None]:
         """The steered spaces and the output projection around ``mix``, which knows how the keys are cached."""
         position = self.disco_position
         heads, weights = mix(current.at("attn_in", position, x))
         heads = current.at("head_out", position, heads.flatten(2))
-        return current.at("attn_out", position, stand_ins.linear(children_of(self)["o_proj"], heads)), weights
+        return current.at("attn_out", position, layer_ops.linear(children_of(self)["o_proj"], heads)), weights
 
     def pass_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> ForwardPass | None:
         """The steering for a call that did not come through the decoder's hook. None if the module is not patched."""
@@ -84,12 +84,12 @@ class SteeredAttention(SteeredProjection):
         if state is None:
             return None
         entry, numbers = decoder_hooks.entry_of_layer(state), None
-        if entry is None or (block := entry.block) is None:
+        if entry is None or (active := entry.active) is None:
             return decoder_hooks.CallersPass({}, None, hold=hold)
-        if block.start is not None:
+        if active.start is not None:
             past = 0 if cache is None else cache.get_seq_length(self.layer_idx)
             numbers = decoder_hooks.token_numbers(x.shape[1], past, mask, kwargs.get("position_ids"), x.device)
-        tables, slots = block.select(x.shape[0], numbers, x.device, entry.repeats)
+        tables, slots = active.select(x.shape[0], numbers, x.device, entry.repeats)
         return decoder_hooks.CallersPass(tables, slots, mesh=state.mesh, backend=state.backend, hold=hold)
 
     def _keys_alone(self, x: Tensor, mask: Any, cache: Any, kwargs: dict[str, Any]) -> Keys | None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .capture import is_recording
 from .lock import LOCK
+from .recording import is_recording
 
 NEVER = 2**62
 

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from ..compat import assert_on_device
-from .active_steering import Block
-from .missed_rows import Reach
+from .active_steering import ActiveSteering
+from .missed_rows import MissedRows
 
 _SEVERAL = (
     "several threads or tasks have a steer block open on this model and this one has none, so it is unclear which "
@@ -56,11 +56,11 @@ def holding_generator() -> FrameType | None:
 class Entry:
     """A stretch of one caller's code that runs under a block, or with no steering."""
 
-    block: Block | None
+    active: ActiveSteering | None
     shared: bool = False  # whether it also steers callers that have none
     repeats: bool = False  # inside `generate`, which repeats rows for beams
     generator: FrameType | None = None  # one that holds it across yields, and may resume in any thread
-    reach: Reach = field(default_factory=Reach)
+    missed_rows: MissedRows = field(default_factory=MissedRows)
     number: int = field(default_factory=_NUMBERS.__next__)
     owner: tuple[threading.Thread, Any] = field(default_factory=caller)
     replaces: tuple[int, ...] = ()  # the entries of the same caller that it lies inside

@@ -17,15 +17,15 @@ from ..compat import MODULE_CALL, attention_name, children_of, has_hook_on_keywo
 from ..models.decoder import CACHE_ARGUMENT, Decoder, attentions_of, cache_in, cached_length, home_of, is_causal
 from ..models.stock import innermost_forward, is_original
 from .callers import Entry
-from .capture import is_recording
 from .foreign_attention import set_hooked
 from .forward_pass import KEYWORD, ForwardPass
 from .key_layout import keys_by_layer, packed_keys, text_starts
 from .lock import LOCK
-from .slow_paths import machine_obstacles, warn_once
+from .obstacles import machine_obstacles, warn_once
+from .recording import is_recording
 from .state import Hold, PatchState
 
-READINGS = "disco_readings"  # a keyword of the model's forward, for reading its spaces
+RECORDER = "disco_recorder"  # a keyword of the model's forward, for reading its spaces
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "inputs_embeds", "use_cache")
 
 
@@ -86,7 +86,7 @@ def before_decoder(
         # Another library's code, or a hook that takes keyword arguments, may read the mask and gets Transformers' own.
         if ours and not any(map(has_hook_on_keywords, (*decoder.layers, *attentions))):
             kwargs["attention_mask"] = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device)  # 4-D passes through
-    current.readings = kwargs.pop(READINGS, None)
+    current.recorder = kwargs.pop(RECORDER, None)
     kwargs[KEYWORD] = current
     return (), kwargs
 
@@ -110,24 +110,24 @@ def select_for_pass(
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """The offset tables and each token's slot for a call of the decoder, once its cache has been found to fit."""
     (batch, tokens), device = inputs.shape[:2], inputs.device
-    if entry is None or (block := entry.block) is None:
+    if entry is None or (active := entry.active) is None:
         if not is_recording(device) and hasattr(cache, "disco_stamp"):
             cache.disco_stamp.settle()  # before unsteered tokens join those that it vouches for
         return {}, None
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     if cache is not None:
-        block.check_cache(cache, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None, batch)
-    if block.start is None:
-        return block.select(batch, None, device, entry.repeats)
+        active.check_cache(cache, mask if isinstance(mask, Tensor) and mask.ndim == 2 else None, batch)
+    if active.start is None:
+        return active.select(batch, None, device, entry.repeats)
     past = 0 if cache is None else cached_length(cache)
     numbers: Any = token_numbers(tokens, past, mask, positions, device) if counts_from_cache else positions
-    tables, slots = block.select(
+    tables, slots = active.select(
         batch, numbers if text_starts is None else numbers - text_starts, device, entry.repeats
     )
     if is_recording(device):
-        entry.reach.complete = False
+        entry.missed_rows.complete = False
     elif slots is not None:
-        entry.reach.add(slots, entry.repeats or isinstance(past, Tensor) or past > 0)
+        entry.missed_rows.add(slots, entry.repeats or isinstance(past, Tensor) or past > 0)
     return tables, slots
 
 
@@ -170,10 +170,10 @@ def after_decoder(decoder: Decoder, args: tuple[Any, ...], kwargs: Any, output: 
     if output is None or (current := kwargs.get(KEYWORD)) is None:  # the pass began before the model was patched
         return
     values = list(output if isinstance(output, tuple) else output.values())
-    if current.entry is not None and (block := current.entry.block) is not None:
+    if current.entry is not None and (active := current.entry.active) is not None:
         for value in values:
             if isinstance(value, Cache):
-                block.stamp(value)
+                active.stamp(value)
     if _checkpoints(decoder) and not torch.compiler.is_compiling() and values[0].requires_grad:
         values[0].register_hook(functools.partial(_check_still_patched, weakref.ref(decoder)))
     if not torch.compiler.is_compiling():

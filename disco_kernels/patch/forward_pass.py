@@ -11,9 +11,9 @@ from ..kernels.qkv import Epilogue
 from ..models.sharding import own_heads
 from ..ops.layer import add_offset
 from ..steering.spaces import LAYER_SPACES
-from .activations import Readings
+from .activations import ActivationRecorder
 from .key_layout import Keys
-from .layer_ops import StandIns
+from .layer_ops import LayerOps
 
 KEYWORD = "disco_pass"  # under which the decoder hands it to its layers
 
@@ -23,14 +23,14 @@ class ForwardPass:
     tables: Mapping[str, Any]  # for each space, a table for each layer
     slots: Tensor | None
     keys: list[Keys] | None = None  # for each layer; None where only the mask can say which keys are seen
-    readings: Readings | None = None
+    recorder: ActivationRecorder | None = None
     mesh: Any = None  # as in PatchState
     backend: str = "auto"
     _views: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
     _angles: tuple[Tensor, Tensor, Tensor, Tensor] | None = None
 
     def uses(self, spaces: tuple[str, ...]) -> bool:
-        return any(space in self.tables or (self.readings and space in self.readings.sources) for space in spaces)
+        return any(space in self.tables or (self.recorder and space in self.recorder.sources) for space in spaces)
 
     def steer(self, space: str, layer: int, x: Tensor) -> Tensor:
         """``x [batch, tokens, width]`` with a space's offsets added."""
@@ -40,22 +40,22 @@ class ForwardPass:
         return add_offset(x, self._table(space, layer, x.device), slots, self.backend)
 
     def read(self, space: str, x: Tensor) -> Tensor:
-        if self.readings is not None and space in self.readings.sources:
-            self.readings.add(space, x)
+        if self.recorder is not None and space in self.recorder.sources:
+            self.recorder.add(space, x)
         return x
 
     def at(self, space: str, layer: int, x: Tensor) -> Tensor:
         """``x`` as it leaves a space."""
         if space in self.tables:
             x = self.steer(space, layer, x)
-        return x if self.readings is None else self.read(space, x)
+        return x if self.recorder is None else self.read(space, x)
 
     def add_norm(
-        self, stand_ins: StandIns, stream: Tensor, update: Tensor, before: Any, after: Any
+        self, layer_ops: LayerOps, stream: Tensor, update: Tensor, before: Any, after: Any
     ) -> tuple[Tensor, Tensor]:
         """The stream plus ``before(update)``, and ``after`` of that sum. The caller may still hold the old stream."""
-        stream = stream + stand_ins.normed(before, update)
-        return stream, stand_ins.normed(after, stream)
+        stream = stream + layer_ops.normed(before, update)
+        return stream, layer_ops.normed(after, stream)
 
     def _table(self, space: str, layer: int, device: torch.device) -> Tensor:
         tables = self.tables[space]

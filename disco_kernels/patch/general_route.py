@@ -19,9 +19,9 @@ from ..models.sites import Site
 from ..models.tracing import is_tracing
 from ..steering.table import Offsets
 from .callers import Entry
-from .capture import is_recording
 from .decoder_hooks import held_state, select_for_pass
 from .lock import LOCK
+from .recording import is_recording
 from .state import PatchState
 
 _STATES = (CACHE_ARGUMENT, "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
@@ -58,7 +58,7 @@ class SteeringHook:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None, *output: Any) -> Any:
         if (current := _PASSES.open.get(self._state)) is None:
-            if not is_tracing() and self._state.callers.own() is not None and self._state.block is not None:
+            if not is_tracing() and self._state.callers.own() is not None and self._state.active is not None:
                 raise RuntimeError("on the general route a layer is steered only inside its decoder; call the model")
             return None
         if (rows := current.rows.get(self)) is None:
@@ -115,10 +115,10 @@ class _Forward:
         if len(current.reached) < len(current.rows) and not self._decoder.training:  # training may drop layers
             hook = next(each for each in current.rows if each not in current.reached)
             raise RuntimeError(f"{min(hook.sites)!r} was not reached: layer {hook.layer} did not call its module")
-        if entry is not None and entry.block is not None:
+        if entry is not None and entry.active is not None:
             for value in output.values() if isinstance(output, Mapping) else output:
                 if _counts_tokens(value):
-                    entry.block.stamp(value)
+                    entry.active.stamp(value)
         return output
 
     def _begin(self, state: PatchState, entry: Entry | None, arguments: dict[str, Any]) -> _Pass:
@@ -126,13 +126,13 @@ class _Forward:
         if inputs is None or inputs.ndim < 2:
             return _Pass()  # Transformers has the error for this
         cache = next((arguments[name] for name in _STATES if arguments.get(name) is not None), None)
-        block, uncounted = None if entry is None else entry.block, cache is not None and not _counts_tokens(cache)
-        if block is not None and block.start is not None and uncounted:
+        active, uncounted = None if entry is None else entry.active, cache is not None and not _counts_tokens(cache)
+        if active is not None and active.start is not None and uncounted:
             raise ValueError(f"start= cannot be used with a {type(cache).__name__}, which does not count its tokens")
         checkpoints = any(getattr(each, "gradient_checkpointing", False) for each in layers_of(self._decoder))
-        if block is not None and checkpoints and self._decoder.training and torch.is_grad_enabled():
+        if active is not None and checkpoints and self._decoder.training and torch.is_grad_enabled():
             raise ValueError("the general route cannot steer under gradient checkpointing; turn that off")
-        offsets = None if block is None else block.table.offsets
+        offsets = None if active is None else active.table.offsets
         tables, slots = select_for_pass(entry, inputs, arguments, None if uncounted else cache)
         if offsets is None:
             return _Pass()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.attention import Layout
 from ..ops.backends import BackendUnavailable
-from .capture import ensure, is_recording
+from .recording import ensure, is_recording
 
 
 class Keys(NamedTuple):

@@ -11,7 +11,7 @@ from ..models.families import FAMILIES, Family, family_of
 from ..models.stock import is_original
 from .attention import SteeredAttention
 from .forward_pass import KEYWORD, ForwardPass
-from .layer_ops import StandIns
+from .layer_ops import LayerOps
 
 OUTER_SPACES = ("post_attn", "mlp_in", "mlp_out", "residual")
 
@@ -40,9 +40,9 @@ class SteeredLayer(nn.Module):
         def attend(stream: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
             return stream, attention(hidden_states=x, **kwargs)[0]
 
-        stand_ins = attention.stand_ins()
-        x = stand_ins.normed(parts.get(self.family.before_attention), hidden_states)
-        return self.run(hidden_states, x, attend, None, current, stand_ins)[0]
+        layer_ops = attention.layer_ops()
+        x = layer_ops.normed(parts.get(self.family.before_attention), hidden_states)
+        return self.run(hidden_states, x, attend, None, current, layer_ops)[0]
 
     def run(
         self,
@@ -51,7 +51,7 @@ class SteeredLayer(nn.Module):
         attend: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
         next_norm: nn.Module | None,
         current: ForwardPass,
-        stand_ins: StandIns,
+        layer_ops: LayerOps,
     ) -> tuple[Tensor, Tensor]:
         """From the stream and its norm ``x`` to the next layer's. Each sum is one kernel with the norm after it.
 
@@ -62,12 +62,12 @@ class SteeredLayer(nn.Module):
         stream, update = attend(stream, x)
         stream = current.steer("post_attn", position, stream)  # ahead of the sum, which then feeds the norm directly
         stream, x = current.add_norm(
-            stand_ins, stream, self._scaled(update), parts.get(family.after_attention), parts.get(family.before_mlp)
+            layer_ops, stream, self._scaled(update), parts.get(family.after_attention), parts.get(family.before_mlp)
         )
         current.read("post_attn", stream)
-        update = current.at("mlp_out", position, stand_ins.mlp(parts["mlp"], current.at("mlp_in", position, x)))
+        update = current.at("mlp_out", position, layer_ops.mlp(parts["mlp"], current.at("mlp_in", position, x)))
         stream = current.steer("residual", position, stream)
-        stream, x = current.add_norm(stand_ins, stream, self._scaled(update), parts.get(family.after_mlp), next_norm)
+        stream, x = current.add_norm(layer_ops, stream, self._scaled(update), parts.get(family.after_mlp), next_norm)
         return current.read("residual", stream), x
 
     def _scaled(self, update: Tensor) -> Tensor:

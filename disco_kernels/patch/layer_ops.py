@@ -13,7 +13,7 @@ from ..models.stock import is_stock, parameters_for
 from ..ops import layer as ops
 
 
-class StandIns(NamedTuple):
+class LayerOps(NamedTuple):
     family: Family
     backend: str
     packed: bool = False  # for the packed decoder: any replaced forward has just been found to be the stock function

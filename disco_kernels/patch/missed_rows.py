@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 
-class Reach:
+class MissedRows:
     """A tally over forward passes. It stays on the device until the report, so that no pass waits for it."""
 
     def __init__(self) -> None:

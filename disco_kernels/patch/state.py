@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..steering import Geometry
-from .active_steering import Block
+from .active_steering import ActiveSteering
 from .callers import Callers
 from .lock import LOCK
 
@@ -29,10 +29,10 @@ class PatchState:
     foreign_rope: bool = False  # a library has replaced the function that rotates q and k with one that differs
 
     @property
-    def block(self) -> Block | None:
+    def active(self) -> ActiveSteering | None:
         """The one that steers this caller."""
         entry = self.callers.current()
-        return None if entry is None else entry.block
+        return None if entry is None else entry.active
 
     def __getstate__(self) -> dict[str, Any]:
         # No block or pass will ever end on a copy of the model, so the copy must not be inside one.

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..models.decoder import find_decoder
 from ..steering.table import Strength
-from .active_steering import Block
+from .active_steering import ActiveSteering
 from .callers import Entry
 from .patching import borrowed, reach
 from .state import PatchState
@@ -17,32 +17,32 @@ from .state import PatchState
 class Live:
     """The handle of an open ``steer`` block."""
 
-    def __init__(self, model: nn.Module, block: Block) -> None:
+    def __init__(self, model: nn.Module, active: ActiveSteering) -> None:
         self._model: Any = model
-        self._block: Block | None = block
+        self._active: ActiveSteering | None = active
 
     def set(self, **strengths: Strength) -> None:
         """Changes strengths for the tokens that follow. A space that is not named keeps its strength."""
-        if self._block is None:
+        if self._active is None:
             raise RuntimeError("this steer block has ended, so setting a strength would have no effect")
         reach(self._model, strengths)
-        self._block.set(strengths)
+        self._active.set(strengths)
 
 
 @contextlib.contextmanager
-def live_handle(model: nn.Module, block: Block) -> Iterator[Live]:
+def live_handle(model: nn.Module, active: ActiveSteering) -> Iterator[Live]:
     """One that lets go of the model at the end, although the caller's ``as live`` still names it."""
-    live = Live(model, block)
+    live = Live(model, active)
     try:
         yield live
     finally:
-        live._block = live._model = None
+        live._active = live._model = None
 
 
 @contextlib.contextmanager
 def entered(state: PatchState, entry: Entry) -> Iterator[Entry]:
     """Puts the entry's block, or no steering, in place of the one around it."""
-    with contextlib.nullcontext() if entry.block is None else entry.block.origin.opened(), state.callers.enter(entry):
+    with contextlib.nullcontext() if entry.active is None else entry.active.origin.opened(), state.callers.enter(entry):
         yield entry
 
 
@@ -54,17 +54,17 @@ def unsteered(model: nn.Module) -> Iterator[PatchState]:
 
 
 @contextlib.contextmanager
-def generating(state: PatchState, block: Block | None) -> Iterator[None]:
+def generating(state: PatchState, active: ActiveSteering | None) -> Iterator[None]:
     """Keeps a call under one block, whichever begin or end in other threads, and lets its batch repeat each row."""
-    with entered(state, Entry(block, repeats=True)) as entry:
+    with entered(state, Entry(active, repeats=True)) as entry:
         yield
-    entry.reach.report()
+    entry.missed_rows.report()
 
 
 def state_of(model: nn.Module) -> PatchState | None:
     return getattr(find_decoder(model), "disco_state", None)
 
 
-def block_of(model: nn.Module) -> Block | None:
+def active_steering_of(model: nn.Module) -> ActiveSteering | None:
     """The block that steers this caller now."""
-    return None if (state := state_of(model)) is None else state.block
+    return None if (state := state_of(model)) is None else state.active

@@ -12,7 +12,7 @@ MEASURES = {"probability": "the top token's probability", "entropy": "entropy", 
 _DIVERGENCE = "KL(steered \N{DOUBLE VERTICAL LINE} unsteered)"
 _MOST_CELLS = 500_000
 
-Readings = Reading | Comparison | Mapping[str, Reading]
+AnyReadings = Reading | Comparison | Mapping[str, Reading]
 
 
 class Cell(NamedTuple):
@@ -32,7 +32,7 @@ class Grid(NamedTuple):
     rows: dict[str, list[Cell]]  # by layer, the embeddings first
 
 
-def grids_of(tokenizer: Any, readings: Readings, measure: str = "probability") -> list[Grid]:
+def grids_of(tokenizer: Any, readings: AnyReadings, measure: str = "probability") -> list[Grid]:
     """One for each prompt and reading. A comparison's steered grid is shaded by how far the steering moved it."""
     if measure not in MEASURES:
         raise ValueError(f"unknown measure {measure!r}; choose from {', '.join(MEASURES)}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..lenses.diagnostics import Diagnostics
 from . import words
 from .drawing import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, Panel, house_style, new_figure, panel
-from .grids import Readings, grids_of
+from .grids import AnyReadings, grids_of
 from .pages import Page, render
 from .tokens import labeller
 
@@ -16,7 +16,7 @@ Tables = Sequence[tuple[str, Sequence[Sequence[str]]]]  # a title, then a header
 
 
 def lens_page(
-    tokenizer: Any, readings: Readings, *, measure: str = "probability", title: str = "Lens", tables: Tables = ()
+    tokenizer: Any, readings: AnyReadings, *, measure: str = "probability", title: str = "Lens", tables: Tables = ()
 ) -> Page:
     """A heat map of each layer's top token, with the runners-up on hover.
 

@@ -15,7 +15,7 @@ from ..models.decoder import find_decoder
 from ..models.families import family_of
 from ..models.stock import unwrapped
 from ..patch.missed_rows import warn_of_missed_rows
-from ..patch.slow_paths import warn_once
+from ..patch.obstacles import warn_once
 from ..progress import progress_bar
 from .decode_step import decode_step_for
 from .interception import generate_with, overrides, replaced_method, unknown_argument
@@ -30,7 +30,7 @@ _LOG = logging.getLogger(__name__)
 class Call(NamedTuple):
     # The modules whose `generate` it has yet to go through, each with any `generate` of the instance's own.
     route: Mapping[nn.Module, Callable[..., Any] | None]
-    plain: Callable[..., Any]  # what runs it without us
+    original: Callable[..., Any]  # what runs it without us
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -39,7 +39,7 @@ def accelerated(model: nn.Module, call: Call, options: Options) -> Any:
     """``model`` is patched, and has any adapter or ``torch.compile`` wrapper around it."""
     if reason := _obstacle(model, call, options):
         _note_passing_on(reason, options)
-        return call.plain(*call.args, **call.kwargs)
+        return call.original(*call.args, **call.kwargs)
     return generate_with(unwrapped(model), functools.partial(_decode, model, options), call.args, call.kwargs)
 
 

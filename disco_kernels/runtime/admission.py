@@ -30,7 +30,7 @@ class _Pool:
     def take_back(self, row: int) -> None:
         self.free.extend(self.table[row, : self.needs[row]].tolist())
 
-    def kv_rows(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def slot_mapping(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Where those rows' keys at those positions are, counted through the pages."""
         return self.table[rows, positions // PAGE] * PAGE + positions % PAGE
 

@@ -42,11 +42,11 @@ class Chunk(NamedTuple):
         device = k.device
         key_counts = self.positions[self.starts[1:] - 1] + 1
         layout = Layout(
-            key_count=upload(key_counts, device, torch.int32),
-            query_starts=upload(self.starts, device, torch.int32),
+            context_lens=upload(key_counts, device, torch.int32),
+            cu_seqlens_q=upload(self.starts, device, torch.int32),
             block_table=upload(self.pages, device, torch.int32),
-            max_queries=int(np.diff(self.starts).max()),
-            max_keys=int(key_counts.max()),
+            max_seqlen_q=int(np.diff(self.starts).max()),
+            max_seqlen_k=int(key_counts.max()),
         )
         q = k.new_empty(1, len(self.tokens), heads, k.shape[3], device="meta")
         tile = next(tiles.preferred(card_of(device), case_of(q, k, v, layout)), None)

@@ -15,7 +15,7 @@ from ..kernels.attention import Layout
 from ..kernels.capture import CaptureFailed, capture
 from ..kernels.cpu import native
 from ..ops.trials.kernel import NeedsKernel
-from ..patch.slow_paths import machine_obstacles, warn_once
+from ..patch.obstacles import machine_obstacles, warn_once
 from ..steering.spaces import ADDED_SPACES
 from . import graphs
 from .memory import upload
@@ -73,7 +73,14 @@ class _CpuGraph:
     def _tensors(inputs: Inputs, batch: PackedBatch) -> list[Any]:
         """Those that change with each step. The block table is a view of the lanes' own."""
         angles = itertools.chain(*inputs.angles.values())
-        return [inputs.stream, *angles, batch.slots, batch.kv_rows, batch.layout.key_count, *(batch.window or ())[:1]]
+        return [
+            inputs.stream,
+            *angles,
+            batch.slots,
+            batch.slot_mapping,
+            batch.layout.context_lens,
+            *(batch.window or ())[:1],
+        ]
 
 
 class DecodeStep:
@@ -161,11 +168,11 @@ class DecodeStep:
     def _batch(self, rows: int) -> PackedBatch:
         positions, pages = self.positions[:rows], self._pages[:, :rows]
         page = pages.gather(2, (positions // PAGE)[None, :, None].expand(len(pages), -1, -1))[..., 0]
-        kv_rows = (page * PAGE + positions % PAGE).int()
+        slot_mapping = (page * PAGE + positions % PAGE).int()
         slots = torch.where(positions >= self._starts[:rows], self._slots[:rows], -1).int()
-        window = Window(kv_rows[1], pages[1]) if len(pages) > 1 else None
-        layout = Layout(key_count=(positions + 1).int(), block_table=pages[0])
-        return PackedBatch(self.tokens[:rows], positions, slots, kv_rows[0], layout, window=window)
+        window = Window(slot_mapping[1], pages[1]) if len(pages) > 1 else None
+        layout = Layout(context_lens=(positions + 1).int(), block_table=pages[0])
+        return PackedBatch(self.tokens[:rows], positions, slots, slot_mapping[0], layout, window=window)
 
     def _capture(self, run: Callable[[], Tensor]) -> Callable[[], None]:
         with torch.cuda.device(self._device):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from ..models.decoder import outer_modules
-from ..patch.active_steering import Block
+from ..patch.active_steering import ActiveSteering
 from ..patch.callers import Entry, caller
 from ..patch.lock import LOCK
 from ..patch.patching import borrowed
@@ -74,14 +74,14 @@ class _Lookup:
     def __get__(self, module: Any, kind: Any) -> Any:
         direct = module is not None and inspect.getattr_static(kind, "generate") is self  # not through `super()`
         if direct and "generate" in vars(module):
-            plain = vars(module)["generate"]
+            original = vars(module)["generate"]
         elif self._replaced is not None:
-            plain = self._replaced.__get__(module, kind)
+            original = self._replaced.__get__(module, kind)
         else:
             inherited: Any = super(self._owner, kind if module is None else module)
-            plain = inherited.generate
+            original = inherited.generate
         models = _WRAPPED.get(module, [])[-1:] if direct else []
-        return _Taken(models[0], module, plain) if models else plain
+        return _Taken(models[0], module, original) if models else original
 
     def __set__(self, module: Any, generate: Any) -> None:
         put_back = isinstance(generate, _Taken) and generate.__self__ is module
@@ -97,9 +97,9 @@ class _Taken:
 
     __name__ = "generate"
 
-    def __init__(self, model: nn.Module, module: Any, plain: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, module: Any, original: Callable[..., Any]) -> None:
         self._model, self.__self__, self._own = model, module, own_generate(module)
-        self.__wrapped__ = plain
+        self.__wrapped__ = original
         state = state_of(model)
         self._entry, self._taker = None if state is None else state.callers.own(), caller()
 
@@ -111,13 +111,13 @@ class _Taken:
             return self.__wrapped__(*args, **kwargs)
         with borrowed(self._model) as state, wrapping_generate(self._model):  # the block may have ended
             entry = _later(taken_in, state.callers.own()) or state.callers.current()
-            block = None if entry is None else entry.block
-            check_prompts(block, args, kwargs)
-            with generating(state, block):
-                if block is None or block.accelerated is None or not isinstance(self.__self__, GenerationMixin):
+            active = None if entry is None else entry.active
+            check_prompts(active, args, kwargs)
+            with generating(state, active):
+                if active is None or active.accelerated is None or not isinstance(self.__self__, GenerationMixin):
                     return self.__wrapped__(*args, **kwargs)
                 call = Call({self.__self__: self._own}, self.__wrapped__, args, kwargs)
-                return accelerated(block.accelerated, call, Options(drop_in=True))
+                return accelerated(active.accelerated, call, Options(drop_in=True))
 
 
 def _later(*entries: Entry | None) -> Entry | None:
@@ -129,9 +129,9 @@ def own_generate(module: nn.Module) -> Callable[..., Any] | None:
     return vars(module).get("generate")
 
 
-def check_prompts(block: Block | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_prompts(active: ActiveSteering | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Checks the number of prompts while it is still known: beams and return sequences then repeat each row."""
     candidates = (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
     prompts = next((candidate for candidate in candidates if isinstance(candidate, Tensor)), None)
-    if block is not None and prompts is not None:
-        block.check_batch(len(prompts), repeats=False)
+    if active is not None and prompts is not None:
+        active.check_batch(len(prompts), repeats=False)

@@ -11,8 +11,8 @@ from ..models.decoder import Decoder, Model, attentions_of, find_decoder, home_o
 from ..models.families import family_of
 from ..ops import attention_routes, proofs, tuned
 from ..ops.choice import route
+from ..patch.obstacles import Obstacle, machine_obstacles
 from ..patch.patching import borrowed
-from ..patch.slow_paths import Obstacle, machine_obstacles
 from ..steering import SPACES
 from . import graphs
 from .packed_decoder import PackedDecoder

@@ -28,8 +28,8 @@ def generate(
         max_cache_bytes: The most that the KV cache may take. By default it is sized from the free memory.
         progress: Whether to show a progress bar. By default one appears on a terminal after two seconds.
     """
-    with borrowed(model) as state, generating(state, state.block):
-        check_prompts(state.block, args, kwargs)
+    with borrowed(model) as state, generating(state, state.active):
+        check_prompts(state.active, args, kwargs)
         call = Call({module: own_generate(module) for module in outer_modules(model)}, model.generate, args, kwargs)
         return accelerated(model, call, Options(cache_bytes=max_cache_bytes, progress=progress))
 

@@ -13,7 +13,7 @@ from ..models.stock import forward_of, is_original
 from ..ops.choice import route
 from ..ops.library import is_observed
 from ..ops.verdicts import Verdict, in_brief, is_lasting, is_momentary, verdicts_of
-from ..patch.slow_paths import Obstacle, warn_once
+from ..patch.obstacles import Obstacle, warn_once
 from .packed_decoder import PackedDecoder
 
 _SUBJECT = "CUDA graph of the decode step"
@@ -82,7 +82,7 @@ def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
         return "the model's head size is not a multiple of 8", "This kind of model always runs without them."
     head_norms = [n for a in attentions_of(decoder.decoder) if family.head_norms for n in (a.q_norm, a.k_norm)]
     if not all(
-        decoder.stand_ins.norm(norm, probe) for norm in head_norms
+        decoder.layer_ops.norm(norm, probe) for norm in head_norms
     ):  # only our kernel finds the cache by address
         return "the norms on q and k are of another class or dtype", "Load the model without that change."
     return None
@@ -90,18 +90,18 @@ def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
 
 def _called_module(decoder: PackedDecoder) -> tuple[str, str] | None:
     """A CPU's recording holds only our own kernels, so they must stand in for every module."""
-    stand_ins, family = decoder.stand_ins, decoder.family
+    layer_ops, family = decoder.layer_ops, decoder.family
     modules: list[Any] = [*decoder.decoder.layers.named_modules(prefix="layers"), ("norm", decoder.decoder.norm)]
     for name, module in modules:
         kind = type(module)
         if kind is nn.Linear:
-            fits = stand_ins.weights((module,), _empty(decoder, module.in_features)) and module.weight.stride(1) == 1
+            fits = layer_ops.weights((module,), _empty(decoder, module.in_features)) and module.weight.stride(1) == 1
         elif kind is family.norm:
-            fits = stand_ins.norm(module, _empty(decoder, len(module.weight)))
+            fits = layer_ops.norm(module, _empty(decoder, len(module.weight)))
         elif kind is nn.Dropout:  # the family's description requires it to be 0
             fits = True
         elif kind is family.mlp:
-            fits = stand_ins.activation(module)
+            fits = layer_ops.activation(module)
         else:
             fits = family.can_stand_in_for(module) or isinstance(
                 module, (family.layer, family.attention, nn.ModuleList)

@@ -16,7 +16,7 @@ from ..compat import uncompiled
 from ..models.decoder import Model, find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.sharding import is_sharded, local
-from ..patch.steer import block_of, unsteered
+from ..patch.steer import active_steering_of, unsteered
 
 Identity = dict[str, Any]
 
@@ -79,7 +79,7 @@ def difference(recorded: Mapping[str, Any], present: Mapping[str, Any]) -> str |
 def outputs(model: Model) -> dict[str, Any]:
     """Some of the unsteered model's logits for a few tokens, and how far another kind of GPU may move them."""
     device, dtype = home_of(find_decoder(model))
-    with unsteered(model) if block_of(model) else contextlib.nullcontext(), in_eval_mode(model):
+    with unsteered(model) if active_steering_of(model) else contextlib.nullcontext(), in_eval_mode(model):
         last = uncompiled(model)(input_ids=torch.arange(2, 10, device=device)[None], use_cache=False)[0][0, -1]
     return {"values": last[:: len(last) // 256 + 1].tolist(), "tolerance": max(1e-4, 4 * torch.finfo(dtype).eps)}
 

@@ -12,7 +12,7 @@ from ..kernels.addresses import KEY_CACHE, OTHER_OFFSETS, QKV_OFFSETS, VALUE_CAC
 from ..kernels.attention import Attention, Layout, Scoring
 from ..kernels.qkv import Outputs
 from ..kernels.reference import attention as reference
-from ..kernels.vocabulary import Head
+from ..kernels.vocabulary import LMHead
 from ..models.decoder import attentions_of, find_decoder, home_of
 from ..models.families import family_of
 from ..models.stock import unwrapped
@@ -20,9 +20,9 @@ from ..models.unembedding import described_tail, finish_logits, stock_head
 from ..ops import attention_routes, vocabulary
 from ..ops.choice import route
 from ..ops.layer import kernels
-from ..patch.activations import Readings
+from ..patch.activations import ActivationRecorder
 from ..patch.forward_pass import ForwardPass
-from ..patch.layer_ops import StandIns
+from ..patch.layer_ops import LayerOps
 from ..patch.state import PatchState
 from ..steering.spaces import ADDED_SPACES, QKV_SPACES
 
@@ -31,9 +31,9 @@ ADDRESSES = OTHER_OFFSETS + len(ADDED_SPACES)
 
 
 class Window(NamedTuple):
-    """A batch's ``kv_rows`` and block table for the layers with a sliding window, which reuse a few pages in a ring."""
+    """A batch's ``slot_mapping`` and block table for the layers with a sliding window, which reuse a few pages in a ring."""
 
-    kv_rows: Tensor
+    slot_mapping: Tensor
     block_table: Tensor
 
 
@@ -43,8 +43,8 @@ class PackedBatch(NamedTuple):
     tokens: Tensor
     positions: Tensor
     slots: Tensor | None
-    kv_rows: Tensor  # where its key and value go, counted through the pages
-    layout: Layout  # with no query_starts, every token is a sequence of its own
+    slot_mapping: Tensor  # where its key and value go, counted through the pages
+    layout: Layout  # with no cu_seqlens_q, every token is a sequence of its own
     keep: Tensor | None = None  # the tokens whose outputs are wanted, if not all
     addresses: Tensor | None = None  # int64 [layers, ADDRESSES]: see `addresses_of`
     added: tuple[str, ...] = ()  # with addresses, the other spaces to look for there
@@ -73,9 +73,9 @@ class _PackedPass(ForwardPass):
     """Owns its tensors, so it may change them in place."""
 
     def __init__(
-        self, batch: PackedBatch, tables: Mapping[str, Tensor], readings: Readings | None, backend: str
+        self, batch: PackedBatch, tables: Mapping[str, Tensor], recorder: ActivationRecorder | None, backend: str
     ) -> None:
-        super().__init__(tables, None if batch.slots is None else batch.slots[None], readings=readings, backend=backend)
+        super().__init__(tables, None if batch.slots is None else batch.slots[None], recorder=recorder, backend=backend)
         self._batch, self._keep = batch, batch.keep
 
     def steer(self, space: str, layer: int, x: Tensor) -> Tensor:
@@ -94,14 +94,14 @@ class _PackedPass(ForwardPass):
         )
 
     def read(self, space: str, x: Tensor) -> Tensor:
-        if self.readings is not None and space in self.readings.sources:
-            self.readings.add(space, x[0] if self._keep is None else x[0, self._keep])
+        if self.recorder is not None and space in self.recorder.sources:
+            self.recorder.add(space, x[0] if self._keep is None else x[0, self._keep])
         return x
 
     def add_norm(
-        self, stand_ins: StandIns, stream: Tensor, update: Tensor, before: Any, after: Any
+        self, layer_ops: LayerOps, stream: Tensor, update: Tensor, before: Any, after: Any
     ) -> tuple[Tensor, Tensor]:
-        return stream, stand_ins.add_norm(stream, update, before, after)
+        return stream, layer_ops.add_norm(stream, update, before, after)
 
     def narrow(self, x: Tensor) -> Tensor:
         """From here on the pass has only the tokens whose outputs are wanted."""
@@ -120,7 +120,7 @@ class PackedDecoder:
         self.state: PatchState = self.decoder.disco_state
         self.geometry = self.state.geometry
         self.device, self.dtype = home_of(self.decoder)
-        self.stand_ins = StandIns(self.family, self.state.backend, packed=True)
+        self.layer_ops = LayerOps(self.family, self.state.backend, packed=True)
         self._scorings: list[Scoring] = [attention.scoring() for attention in attentions_of(self.decoder)]
         self.sliding = [scoring.left >= 0 for scoring in self._scorings]  # for each layer
         self.reach = max(scoring.left for scoring in self._scorings)  # the keys before its own that such a layer sees
@@ -137,10 +137,14 @@ class PackedDecoder:
         return [(both[0], both[1]) for both in layers]
 
     def __call__(
-        self, batch: PackedBatch, cache: KeysAndValues, tables: Mapping[str, Tensor], readings: Readings | None = None
+        self,
+        batch: PackedBatch,
+        cache: KeysAndValues,
+        tables: Mapping[str, Tensor],
+        recorder: ActivationRecorder | None = None,
     ) -> Tensor:
         """The final normed hidden state of the kept tokens."""
-        return self.run_layers(self.embed(batch), batch, cache, tables, readings)
+        return self.run_layers(self.embed(batch), batch, cache, tables, recorder)
 
     def embed(self, batch: PackedBatch) -> Inputs:
         stream = self.decoder.embed_tokens(batch.tokens[None]).contiguous()
@@ -159,25 +163,25 @@ class PackedDecoder:
         batch: PackedBatch,
         cache: KeysAndValues,
         tables: Mapping[str, Tensor],
-        readings: Readings | None = None,
+        recorder: ActivationRecorder | None = None,
     ) -> Tensor:
-        layers, stand_ins, stream, kinds = list(self.decoder.layers), self.stand_ins, inputs.stream, self._layer_types()
-        current = _PackedPass(batch, tables, readings, stand_ins.backend)
+        layers, layer_ops, stream, kinds = list(self.decoder.layers), self.layer_ops, inputs.stream, self._layer_types()
+        current = _PackedPass(batch, tables, recorder, layer_ops.backend)
         q = stream.new_empty(1, len(batch.tokens), self.geometry.heads, self.geometry.head_dim)
-        queries = q if batch.layout.query_starts is not None else q.transpose(0, 1)
+        queries = q if batch.layout.cu_seqlens_q is not None else q.transpose(0, 1)
         call = Attention(self._scorings[0], batch.layout)
-        chosen = attention_routes.route_of("paged_attention", queries, *cache[0], call, stand_ins.backend)
-        places = dict.fromkeys((False, True), (batch.kv_rows, batch.layout))
+        chosen = attention_routes.route_of("paged_attention", queries, *cache[0], call, layer_ops.backend)
+        places = dict.fromkeys((False, True), (batch.slot_mapping, batch.layout))
         if batch.window is not None:
-            places[True] = batch.window.kv_rows, batch.layout._replace(block_table=batch.window.block_table)
+            places[True] = batch.window.slot_mapping, batch.layout._replace(block_table=batch.window.block_table)
         groups: dict[int, list[reference.Group]] = {}  # the definition's, which layers with one window can share
 
         def fill_cache(attention: Any, x: Tensor) -> Layout:
             position = attention.disco_position
-            (keys, values), (kv_rows, layout) = cache[position], places[self.sliding[position]]
+            (keys, values), (slot_mapping, layout) = cache[position], places[self.sliding[position]]
             addresses = None if batch.addresses is None else batch.addresses[position]
             epilogue = current.epilogue(position, self.geometry.head_dim, *inputs.angles[kinds[position]], self.device)
-            attention.project_into(Outputs(q, keys, values, kv_rows, addresses), x, epilogue, stand_ins)
+            attention.project_into(Outputs(q, keys, values, slot_mapping, addresses), x, epilogue, layer_ops)
             return layout if addresses is None else layout._replace(addresses=addresses)
 
         def mix(attention: Any, last: bool, x: Tensor) -> tuple[Tensor, None]:
@@ -193,22 +197,22 @@ class PackedDecoder:
             return current.narrow(heads) if last else heads, None  # with the cache complete, other tokens are done
 
         def attend(attention: Any, last: bool, stream: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-            update, _ = attention.sublayer(x, functools.partial(mix, attention, last), current, stand_ins)
+            update, _ = attention.sublayer(x, functools.partial(mix, attention, last), current, layer_ops)
             return current.narrow(stream) if last else stream, update
 
         norms = [*(children_of(layer).get(self.family.before_attention) for layer in layers), self.decoder.norm]
-        x = stand_ins.normed(norms[0], stream)
+        x = layer_ops.normed(norms[0], stream)
         for layer, next_norm in zip(layers, norms[1:], strict=True):
             attention, last = layer.self_attn, layer is layers[-1]
             if last and batch.keep is not None and len(batch.keep) == 0:
                 fill_cache(attention, current.steer("attn_in", attention.disco_position, x))
                 return stream[0, :0]
-            stream, x = layer.run(stream, x, functools.partial(attend, attention, last), next_norm, current, stand_ins)
+            stream, x = layer.run(stream, x, functools.partial(attend, attention, last), next_norm, current, layer_ops)
         return x[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 ``[tokens, vocabulary]``."""
-        return finish_logits(self.stand_ins.linear(self.model.lm_head, hidden).float(), self._tail)
+        return finish_logits(self.layer_ops.linear(self.model.lm_head, hidden).float(), self._tail)
 
     def log_probabilities(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         """Of each of ``tokens``, after the hidden state in its entry of ``rows``."""
@@ -218,5 +222,5 @@ class PackedDecoder:
         return vocabulary.log_probabilities(hidden, self._head, rows, tokens, backend)
 
     @functools.cached_property
-    def _head(self) -> Head | None:
+    def _head(self) -> LMHead | None:
         return stock_head(self.model.lm_head, self._tail) if self._tail.logit_scale == 1 else None

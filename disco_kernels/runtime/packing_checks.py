@@ -20,8 +20,8 @@ from ..ops.choice import MAX_HEAD_DIM
 from ..patch import decoder_hooks
 from ..patch.active_steering import RowPlan
 from ..patch.layer import STEERED_LAYERS
+from ..patch.obstacles import Obstacle, machine_obstacles
 from ..patch.patching import patch
-from ..patch.slow_paths import Obstacle, machine_obstacles
 from .packed_decoder import PackedDecoder
 from .prefix_tree import PrefixTree
 
@@ -70,7 +70,7 @@ def _in_kind(model: nn.Module, decoder: Decoder, family: Family) -> tuple[str, s
 
 def _in_placement(model: nn.Module, decoder: Decoder) -> tuple[str, str] | None:
     core, (device, dtype) = unwrapped(model), home_of(decoder)
-    backend, block = decoder.disco_state.backend, decoder.disco_state.block
+    backend, active = decoder.disco_state.backend, decoder.disco_state.active
     spread = any(parameter.device != device or is_sharded(parameter) for parameter in core.parameters())
     if spread or device.type not in ("cpu", "cuda"):
         return "the model is not on one CPU or CUDA device", "Put it on one, if it fits."
@@ -78,7 +78,7 @@ def _in_placement(model: nn.Module, decoder: Decoder) -> tuple[str, str] | None:
         return "the model's dtypes are mixed or unusual", "Load it in bfloat16, float16 or float32."
     if torch.is_autocast_enabled(device.type):
         return "autocast is on", "Load the model in the lower dtype, and leave autocast."
-    if block is not None and block.table.device != device:
+    if active is not None and active.table.device != device:
         return "the model has moved since the steer block began", "Move it before the block."
     # On a GPU, only our Triton kernel reads the paged cache without making the host wait.
     if backend == "flash-attn":

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from ..models.decoder import Model, find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.stock import unwrapped
-from ..patch.activations import Readings
-from ..patch.active_steering import Block, RowPlan, offsets_of
+from ..patch.activations import ActivationRecorder
+from ..patch.active_steering import ActiveSteering, RowPlan, offsets_of
 from ..patch.callers import Entry
-from ..patch.decoder_hooks import READINGS
+from ..patch.decoder_hooks import RECORDER
 from ..patch.general_reading import recording_with_hooks
 from ..patch.missed_rows import warn_of_missed_rows
+from ..patch.obstacles import machine_obstacles, warn_once
 from ..patch.patching import borrowed, reach
-from ..patch.slow_paths import machine_obstacles, warn_once
 from ..patch.steer import entered
 from ..steering.table import Offsets
 from .memory import tokens_at_once
@@ -44,26 +44,26 @@ def run(
     firsts: Sequence[int],
     rows: np.ndarray,
     spaces: Sequence[str],
-    block: Block | None,
+    active: ActiveSteering | None,
 ) -> Generator[Piece, None, None]:
-    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of ``block`` it gets.
+    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of ``active`` it gets.
 
     The results are those of the block as it is now, whenever and in whichever thread they are read.
     """
-    if block is not None and block.start is not None:
+    if active is not None and active.start is not None:
         lengths = np.array([len(sequence) for sequence in sequences])
-        warn_of_missed_rows(int((lengths <= RowPlan.of(block, rows).starts).sum()))
-    return _under(block, offsets_of(block), model, _pieces(model, sequences, firsts, rows, spaces))
+        warn_of_missed_rows(int((lengths <= RowPlan.of(active, rows).starts).sum()))
+    return _under(active, offsets_of(active), model, _pieces(model, sequences, firsts, rows, spaces))
 
 
 def _under(
-    block: Block | None, offsets: Offsets | None, model: nn.Module, pieces: Generator[Piece, None, None]
+    active: ActiveSteering | None, offsets: Offsets | None, model: nn.Module, pieces: Generator[Piece, None, None]
 ) -> Generator[Piece, None, None]:
     with borrowed(model) as state, contextlib.closing(pieces):
         while True:
-            if offsets_of(block) is not offsets:
+            if offsets_of(active) is not offsets:
                 raise RuntimeError("the steering has changed since this call; read its results before live.set")
-            with entered(state, Entry(block)), in_eval_mode(model):  # not across a yield, where the caller runs
+            with entered(state, Entry(active)), in_eval_mode(model):  # not across a yield, where the caller runs
                 piece = next(pieces, None)
             if piece is None:
                 return
@@ -85,7 +85,7 @@ def _packed(
 ) -> Generator[Piece, None, None]:
     decoder = PackedDecoder(model)
     size = tokens_at_once(decoder.device)
-    plan = RowPlan.of(decoder.state.block, rows)
+    plan = RowPlan.of(decoder.state.active, rows)
     tree = PrefixTree(sequences, plan.groups())
     nodes = np.concatenate(tree.nodes(firsts))
     order = np.argsort(nodes, kind="stable")
@@ -96,10 +96,10 @@ def _packed(
             low, high = np.searchsorted(nodes, [first_node, first_node + len(chunk.tokens)])
             keep, results = np.unique(nodes[low:high] - first_node, return_inverse=True)
             first_node += len(chunk.tokens)
-            readings = Readings(decoder.decoder, spaces)
-            hidden = decoder(chunk.batch(plan, keep, decoder.geometry.heads, cache), cache, plan.tables, readings)
+            recorder = ActivationRecorder(decoder.decoder, spaces)
+            hidden = decoder(chunk.batch(plan, keep, decoder.geometry.heads, cache), cache, plan.tables, recorder)
             if high > low:
-                yield Piece(order[low:high], results, hidden, decoder.log_probabilities, readings.stacked())
+                yield Piece(order[low:high], results, hidden, decoder.log_probabilities, recorder.stacked())
     finally:
         cache.clear()  # even if a traceback keeps this frame
 
@@ -130,16 +130,16 @@ def _padded(
         # Counted from the end, since a prompt-tuned model puts tokens of its own in front.
         at_token = np.concatenate([np.arange(firsts[i], len(sequences[i])) for i in indices]) - tokens.shape[1]
         at = torch.from_numpy(at_row), torch.from_numpy(at_token)
-        kept, block = {"logits_to_keep": 1 if spaces else int(-at_token.min())} if keeps_some else {}, state.block
-        block = block.for_rows(rows[indices]) if block is not None and block.rows > 1 else block
-        with entered(state, Entry(block)):
+        kept, active = {"logits_to_keep": 1 if spaces else int(-at_token.min())} if keeps_some else {}, state.active
+        active = active.for_rows(rows[indices]) if active is not None and active.rows > 1 else active
+        with entered(state, Entry(active)):
             if state.why_general:
                 with recording_with_hooks(decoder, spaces, len(indices), at) as activations:
                     output = model(input_ids=tokens, use_cache=False, **{} if spaces else kept)
             else:
-                with (readings := Readings(decoder, spaces, at)).after_hooks():
-                    output = model(tokens, use_cache=False, **kept, **{READINGS: readings})
-                activations = readings.stacked()
+                with (recorder := ActivationRecorder(decoder, spaces, at)).after_hooks():
+                    output = model(tokens, use_cache=False, **kept, **{RECORDER: recorder})
+                activations = recorder.stacked()
         wanted = np.concatenate([bases[i] + np.arange(counts[i]) for i in indices])
         found = torch.empty(0) if spaces else output.logits[at].to(device)
         yield Piece(wanted, np.arange(len(wanted)), found, _from_logits, activations)

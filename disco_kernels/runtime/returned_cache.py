@@ -8,16 +8,18 @@ from ..models.decoder import attentions_of
 from .packed_decoder import PackedDecoder
 
 
-def move_into(cache: Any, paged: list[tuple[Tensor, Tensor]], kv_rows: list[Tensor], decoder: PackedDecoder) -> None:
+def move_into(
+    cache: Any, paged: list[tuple[Tensor, Tensor]], slot_mapping: list[Tensor], decoder: PackedDecoder
+) -> None:
     """``paged`` is emptied, so only one layer is held twice.
 
-    ``kv_rows`` says where ``[rows, tokens]`` are in the layers that keep every token, and in any with a sliding window.
+    ``slot_mapping`` says where ``[rows, tokens]`` are in the layers that keep every token, and in any with a sliding window.
     """
     for attention, sliding in zip(attentions_of(decoder.decoder), decoder.sliding, strict=True):
-        keys, values = (part.flatten(0, 1)[kv_rows[sliding]].transpose(1, 2) for part in paged.pop(0))
+        keys, values = (part.flatten(0, 1)[slot_mapping[sliding]].transpose(1, 2) for part in paged.pop(0))
         cache.update(keys, values, attention.layer_idx)
         layer = cache.layers[attention.layer_idx]
         if layer.is_sliding:  # its window is a view, which would keep all the tokens before it
             layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
-    if decoder.state.block is not None:
-        decoder.state.block.stamp(cache)
+    if decoder.state.active is not None:
+        decoder.state.active.stamp(cache)

@@ -26,7 +26,7 @@ class Scheduler:
         self._admission = Admission(request, decoder)
         step.cache = self._admission.allocate()
         self._transcript = (Lockstep if request.lockstep else Transcript)(request, self._device)
-        self._block = decoder.state.block
+        self._active_steering = decoder.state.active
         self._steps_to_limit = 0  # until the first of the active rows has made max_new_tokens
         self._streamed = 0
         self._read_steering()
@@ -44,7 +44,7 @@ class Scheduler:
 
     def _make_tokens(self) -> tuple[int, list[int]]:
         """One for each active row. Returns their number, and the places of the rows that have stopped."""
-        if not self._plan.is_current(self._decoder.state.block):
+        if not self._plan.is_current(self._decoder.state.active):
             self._read_steering()
         tokens, ended = self._transcript.extend(self._decoder.logits(self._forward()))
         self._lane_tokens.copy_(tokens)
@@ -65,14 +65,14 @@ class Scheduler:
         return int((self._lengths + self._transcript.made - 1 <= self._plan.starts).sum())
 
     def _read_steering(self) -> None:
-        block, rows = self._decoder.state.block, len(self._lengths)
-        if block is not self._block:
+        active, rows = self._decoder.state.active, len(self._lengths)
+        if active is not self._active_steering:
             raise RuntimeError(
                 "a steer block began or ended during generation, so the KV cache is from another steering"
             )
-        if block is not None:
-            block.check_batch(rows, repeats=True)  # graphs trust the slots that follow from this
-        self._plan = RowPlan.of(block, np.arange(rows) * (0 if block is None else block.rows) // rows)
+        if active is not None:
+            active.check_batch(rows, repeats=True)  # graphs trust the slots that follow from this
+        self._plan = RowPlan.of(active, np.arange(rows) * (0 if active is None else active.rows) // rows)
         self._step.bind(self._step.cache, self._plan.tables)
         self._changed = True  # so the lanes have to be loaded again
 
@@ -113,7 +113,9 @@ class Scheduler:
     def _prefill_chunk(self, owners: np.ndarray, positions: np.ndarray) -> Tensor:
         lengths, ends = self._lengths[owners], np.flatnonzero(np.diff(owners, append=-1)) + 1
         tokens, pools = self._prompts[owners, positions - lengths], self._admission.pools
-        (rows, pages), *window = ((pool.kv_rows(owners, positions), pool.table[owners[ends - 1]]) for pool in pools)
+        (rows, pages), *window = (
+            (pool.slot_mapping(owners, positions), pool.table[owners[ends - 1]]) for pool in pools
+        )
         chunk = Chunk(owners, positions, tokens, rows, np.concatenate([[0], ends]), pages, *window)
         keep = np.flatnonzero(positions == lengths - 1)
         batch = chunk.batch(self._plan, keep, self._decoder.geometry.heads, self._step.cache)
@@ -145,7 +147,9 @@ class Scheduler:
         width, rows = self._prompts.shape[1], np.arange(len(self._lengths))[:, None]
         positions = np.arange(width + self._transcript.made[0] - 1) - (width - self._lengths[rows])
         # Padding is masked out but must be finite, so it repeats the row's first token.
-        kv_rows = [upload(pool.kv_rows(rows, positions.clip(min=0)), self._device) for pool in self._admission.pools]
+        slot_mapping = [
+            upload(pool.slot_mapping(rows, positions.clip(min=0)), self._device) for pool in self._admission.pools
+        ]
         assert isinstance(self._step.cache, list)
         self._step.on_cpu = None  # a recorded step would keep every layer's pages
-        move_into(self._request.cache, self._step.cache, kv_rows, self._decoder)
+        move_into(self._request.cache, self._step.cache, slot_mapping, self._decoder)

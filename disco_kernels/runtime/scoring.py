@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..models.decoder import Model, context_of, find_decoder, home_of, is_causal
 from ..ops.vocabulary import whole_tiles
-from ..patch.active_steering import Block
-from ..patch.steer import block_of
+from ..patch.active_steering import ActiveSteering
+from ..patch.steer import active_steering_of
 from ..steering.spaces import check_space
 from . import passes
 from .memory import upload
@@ -28,7 +28,7 @@ def answer_log_probabilities(
     The ``steer`` block around the call applies. If it has several rows, ``rows`` says which one each sequence gets;
     by default there is one sequence for each.
     """
-    arrays, steering_rows, block = _checked(model, sequences, rows)
+    arrays, steering_rows, active = _checked(model, sequences, rows)
     decoder = find_decoder(model)
     if model.get_output_embeddings() is None or not is_causal(decoder.config):
         raise ValueError(
@@ -46,7 +46,9 @@ def answer_log_probabilities(
     scores = torch.empty(len(targets), device=device, dtype=torch.float32)
     size = whole_tiles(_LOGITS_AT_ONCE // decoder.config.vocab_size)
     # A last token predicts nothing, so it is not run: answers of one token then share everything.
-    run = passes.run(model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), block)
+    run = passes.run(
+        model, [array[:-1] for array in arrays], [start - 1 for start in starts], steering_rows, (), active
+    )
     with contextlib.closing(run) as pieces:
         for piece in pieces:
             for first in range(0, piece.results[-1] + 1, size):
@@ -69,10 +71,10 @@ def last_token_activations(
     """
     for space in spaces:
         check_space(space)
-    arrays, steering_rows, block = _checked(model, sequences, rows)
+    arrays, steering_rows, active = _checked(model, sequences, rows)
     if not spaces:
         raise ValueError("spaces is empty; name at least one")
-    return _by_sequence(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces, block))
+    return _by_sequence(passes.run(model, arrays, [len(a) - 1 for a in arrays], steering_rows, spaces, active))
 
 
 @torch.no_grad()
@@ -88,7 +90,7 @@ def _by_sequence(
 
 def _checked(
     model: Model, sequences: Sequence[Any], rows: Sequence[int] | None
-) -> tuple[list[Any], np.ndarray, Block | None]:
+) -> tuple[list[Any], np.ndarray, ActiveSteering | None]:
     decoder = find_decoder(model)
     context, vocabulary = context_of(decoder.config), decoder.config.vocab_size
     arrays = [np.asarray(s.cpu() if isinstance(s, Tensor) else s) for s in sequences]
@@ -99,12 +101,12 @@ def _checked(
             raise ValueError(f"sequence {index} has {len(array):,} tokens, beyond the model's context of {context:,}")
         if not 0 <= array.min() <= array.max() < vocabulary:
             raise ValueError(f"sequence {index} holds token ids outside the model's vocabulary of {vocabulary:,}")
-    block = block_of(model)
+    active = active_steering_of(model)
     if rows is None:
-        if block is not None and arrays:
-            block.check_batch(len(arrays), repeats=False)
-        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays)), block
-    chosen, count = np.asarray(rows, dtype=np.int64), 1 if block is None else block.rows
+        if active is not None and arrays:
+            active.check_batch(len(arrays), repeats=False)
+        return [array.astype(np.int64) for array in arrays], np.arange(len(arrays)), active
+    chosen, count = np.asarray(rows, dtype=np.int64), 1 if active is None else active.rows
     if chosen.shape != (len(arrays),) or ((chosen < 0) | (chosen >= count)).any():
         raise ValueError(f"rows must give each of the {len(arrays)} sequences one of the steering's {count} rows")
-    return [array.astype(np.int64) for array in arrays], chosen, block
+    return [array.astype(np.int64) for array in arrays], chosen, active

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..models.anatomy import geometry_of
 from ..models.decoder import find_decoder, home_of
-from ..patch.active_steering import Block, Start
+from ..patch.active_steering import ActiveSteering, Start
 from ..patch.callers import Entry, holding_generator
 from ..patch.patching import borrowed, reach
 from ..patch.steer import Live, entered, live_handle
@@ -38,10 +38,10 @@ def steer(
         **strengths: By space, such as ``q=3.0, v=0.5``: a number, or one for each row. A space that is not named is
             not steered. With none named, the strengths stored in the steering apply.
     """
-    block = _new_block(model, steering, start, strengths)
-    block.accelerated = model if accelerate else None
-    entry = Entry(block, shared=True, generator=holding_generator())
-    with live_handle(model, block) as live, wrapping_generate(model), _inside(model, entry):
+    active = _activate(model, steering, start, strengths)
+    active.accelerated = model if accelerate else None
+    entry = Entry(active, shared=True, generator=holding_generator())
+    with live_handle(model, active) as live, wrapping_generate(model), _inside(model, entry):
         yield live
 
 
@@ -49,23 +49,23 @@ def steer_privately(
     model: nn.Module, steering: Steering | Sequence[Steering | None], *, start: Start = 0, **strengths: Strength
 ) -> contextlib.AbstractContextManager[None]:
     """For the library's own calls: a block that other threads never notice."""
-    return _inside(model, Entry(_new_block(model, steering, start, strengths)))
+    return _inside(model, Entry(_activate(model, steering, start, strengths)))
 
 
 @contextlib.contextmanager
 def _inside(model: nn.Module, entry: Entry) -> Iterator[None]:
-    assert entry.block is not None
+    assert entry.active is not None
     with borrowed(model) as state:
-        offsets = entry.block.table.offsets
+        offsets = entry.active.table.offsets
         reach(model, [space for space in offsets.spaces if space in offsets.strengths], offsets.spaces)
         with entered(state, entry):
             yield
-    entry.reach.report()
+    entry.missed_rows.report()
 
 
-def _new_block(
+def _activate(
     model: nn.Module, steering: Steering | Sequence[Steering | None], start: Start, strengths: dict[str, Strength]
-) -> Block:
+) -> ActiveSteering:
     rows: list[Any] = list(steering) if isinstance(steering, (list, tuple)) else [steering]
     if steering is None or not rows or not all(each is None or isinstance(each, Steering) for each in rows):
         raise TypeError(f"expected a Steering, or a list with a Steering or None for each row, not {steering!r}")
@@ -74,4 +74,4 @@ def _new_block(
     for each in dict.fromkeys(rows):
         if each is not None:
             each.validate(geometry)
-    return Block(Offsets(rows, strengths or stored_strengths(rows), geometry), start, *home_of(decoder))
+    return ActiveSteering(Offsets(rows, strengths or stored_strengths(rows), geometry), start, *home_of(decoder))

@@ -98,10 +98,10 @@ def estimate(
 
 
 Labelled = tuple[Answered, bool]
-Readings = Iterator[tuple[str, Tensor, Tensor]]
+Batches = Iterator[tuple[str, Tensor, Tensor]]
 
 
-def _read(model: Model, prompter: Prompter, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Readings:
+def _read(model: Model, prompter: Prompter, team: Team, bar: Any, pairs: Pairs, spaces: Sequence[str]) -> Batches:
     """Yields a space, some of this rank's examples' activations in it, and which of those examples are positive."""
     examples = [(text, True) for text in pairs.positives] + [(text, False) for text in pairs.negatives]
     examples.sort(key=lambda example: prompt_key(example[0][0]))  # so that a prompt's answers share its computation
@@ -132,15 +132,13 @@ def _batches(examples: Iterable[Labelled]) -> Iterator[list[Labelled]]:
         yield batch
 
 
-def _class_means(
-    team: Team, readings: Readings, shapes: Mapping[str, Sequence[int]], pairs: Pairs
-) -> dict[str, Tensor]:
+def _class_means(team: Team, batches: Batches, shapes: Mapping[str, Sequence[int]], pairs: Pairs) -> dict[str, Tensor]:
     """For each space, float64 ``[2, layers, heads, width]``: the positive mean, then the negative one."""
     # Summed as float64 on the host: the two means can agree in all but their last digits.
     sums = {space: torch.zeros(2, *shape, dtype=torch.float64, device="cpu") for space, shape in shapes.items()}
 
     def add() -> None:
-        for space, activations, positive in readings:
+        for space, activations, positive in batches:
             sums[space] += torch.stack([activations[positive].sum(0), activations[~positive].sum(0)]).cpu()
 
     team.add_up(add, sums.values())
@@ -148,11 +146,11 @@ def _class_means(
     return {space: total / counts for space, total in sums.items()}
 
 
-def _accuracy(team: Team, readings: Readings, means: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+def _accuracy(team: Team, batches: Batches, means: dict[str, Tensor], count: int) -> dict[str, Tensor]:
     right = {space: mean.new_zeros(mean.shape[1:3]) for space, mean in means.items()}
 
     def add() -> None:
-        for space, activations, positive in readings:
+        for space, activations, positive in batches:
             direction, middle = (means[space][0] - means[space][1]).float(), means[space].mean(0).float()
             side = ((activations - middle.to(activations.device)) * direction.to(activations.device)).sum(-1) > 0
             right[space] += (side == positive[:, None, None]).sum(0).cpu()

@@ -12,7 +12,7 @@ from benchmarks.peers import MLP_WIDTHS, SHAPES, VOCABULARIES
 from disco_kernels import ops
 from disco_kernels.kernels.layer import Norm
 from disco_kernels.kernels.triton import layer
-from disco_kernels.kernels.vocabulary import Head
+from disco_kernels.kernels.vocabulary import LMHead
 from disco_kernels.ops import head_norm, vocabulary
 from disco_kernels.ops.layer import kernels
 from tests.kernels.test_triton_layer import ACTIVATIONS
@@ -148,7 +148,7 @@ def test_triton_layer_head_norm(name):
 
 def vocabulary_case(name, rows):
     x, weight = 4 * normal(rows, SHAPES[name].hidden), matrix(VOCABULARIES[name], SHAPES[name].hidden)
-    return x, Head(weight, 30.0 if "gemma" in name else 0.0), (3 * normal(rows, len(weight))).float().softmax(-1)
+    return x, LMHead(weight, 30.0 if "gemma" in name else 0.0), (3 * normal(rows, len(weight))).float().softmax(-1)
 
 
 @pytest.mark.parametrize(("rows", "top_k"), [(7, 5), (150, 0), (150, 5)])

@@ -17,7 +17,7 @@ from disco_kernels.kernels.layer import Norm
 from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
 from disco_kernels.kernels.tiles import Tile
 from disco_kernels.kernels.triton import attention, head_norm, layer, qkv, vocabulary
-from disco_kernels.kernels.vocabulary import Head
+from disco_kernels.kernels.vocabulary import LMHead
 from tests.kernels.offline import compiling_for
 from tests.kernels.tile_cases import CARDS, MODELS
 from tests.ops.qkv_cases import kernel_arguments, make_case
@@ -35,7 +35,7 @@ def projection(model, tokens, graphed):
     offsets = torch.empty(1, heads, head_dim), None, torch.empty(1, kv_heads, head_dim)
     if not graphed:
         return x, weights, NONE, Epilogue(head_dim, *angles, offsets), out
-    out = out._replace(kv_rows=index(tokens), addresses=index(6, dtype=torch.int64)[1:])
+    out = out._replace(slot_mapping=index(tokens), addresses=index(6, dtype=torch.int64)[1:])
     return x, weights, NONE, Epilogue(head_dim, *angles, NONE, index(1, tokens)), out
 
 
@@ -59,11 +59,11 @@ def qkv_launches(card):
 
 def packed(sequences):
     counts, starts, table, tile_list = index(sequences), index(sequences + 1), index(sequences, 8), index(sequences, 2)
-    return Layout(counts, query_starts=starts, block_table=table, max_queries=99, tile_list=tile_list)
+    return Layout(counts, cu_seqlens_q=starts, block_table=table, max_seqlen_q=99, tile_list=tile_list)
 
 
 PADDED = Layout(None, index(1, 1), index(1, 512).bool(), index(1))
-PAGED = Layout(key_count=index(1), block_table=index(1, 8))
+PAGED = Layout(context_lens=index(1), block_table=index(1, 8))
 
 
 def real_attention_launches(card):
@@ -87,7 +87,7 @@ def real_attention_launches(card):
 def other_attention_launches(card):
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
     cases = [  # dtype, head_dim, softcap, queries, keys in a row or a page, layout, steered
-        (bf16, 256, 50.0, 1, 512, Layout(key_count=index(1), cache_rows=index(1)), True),
+        (bf16, 256, 50.0, 1, 512, Layout(context_lens=index(1), cache_rows=index(1)), True),
         (fp16, 256, 50.0, 512, 512, PADDED, True),
         (fp16, 96, 0.0, 512, 128, packed(2), True),
         (bf16, 256, 0.0, 512, 1, packed(2), False),
@@ -129,7 +129,7 @@ def vocabulary_launches(card):
     }
     for name, (dtype, rows, hidden, size, softcap, scaled, top_k, compared) in cases.items():
         x, weight, target = empty(rows, hidden, dtype=dtype), empty(size, hidden, dtype=dtype), torch.empty(1, size)
-        head, wanted = Head(weight, softcap, torch.empty(size) if scaled else None), target if compared else None
+        head, wanted = LMHead(weight, softcap, torch.empty(size) if scaled else None), target if compared else None
         tile = tiles.choose(card, vocabulary.case_of(x, weight, top_k, wanted)) if dtype == bf16 else None
         yield f"summary {name}", partial(vocabulary.summarise, x, head, top_k, wanted), tile
         narrow = empty(1, 1, dtype=dtype), empty(size, 1, dtype=dtype)

@@ -69,7 +69,7 @@ def test_qkv_finds_its_offsets_and_cache_by_address(on_the_host):
     cache, rows = torch.zeros(2, 1, 8, 2, 32), torch.tensor([5, 0, 2], dtype=torch.int32)
     addresses = torch.tensor([0 if t is None else t.data_ptr() for t in (*epilogue.offsets, *cache)])
     qkv.qkv_steer(
-        x, weights, biases, epilogue._replace(offsets=(None,) * 3), out._replace(kv_rows=rows, addresses=addresses)
+        x, weights, biases, epilogue._replace(offsets=(None,) * 3), out._replace(slot_mapping=rows, addresses=addresses)
     )
     assert_right([out.q, *cache[:, :, rows]], case)
     assert out.k.isnan().all() and cache.any(-1).sum() == 2 * 3 * 2

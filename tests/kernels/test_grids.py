@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from disco_kernels.kernels.attention import Attention, Layout, Scoring
 from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
 from disco_kernels.kernels.triton import attention, qkv, vocabulary
-from disco_kernels.kernels.vocabulary import Head
+from disco_kernels.kernels.vocabulary import LMHead
 from disco_kernels.runtime import batches
 from disco_kernels.runtime.prefix_tree import PrefixTree
 from tests.kernels.tile_cases import CARDS, MODELS
@@ -54,20 +54,20 @@ def test_the_projection_occupies_most_processors(launches, card, model, tokens):
     sizes = [heads * model.head_dim for heads in (model.heads, model.kv_heads, model.kv_heads)]
     x, weights = empty(1, tokens, model.hidden), tuple(empty(size, model.hidden) for size in sizes)
     inspect.unwrap(qkv.qkv_steer)(x, weights, NONE, Epilogue(model.head_dim), Outputs.empty(x, sizes, model.head_dim))
-    assert launches[0][0] >= 0.7 * card.processors
+    assert launches[0][0] >= 0.7 * card.num_sms
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(1, 1, 4096), (100, 1, 192), (1, 2048, 2048), (16, 512, 512)])
 def test_attention_fills_the_card(launches, card, model, batch, queries, keys):
     q, k = empty(batch, queries, model.heads, model.head_dim), empty(batch, keys, model.kv_heads, model.head_dim)
     attend(q, k, k, Attention(Scoring(0.1, model.softcap, -1, 0), Layout()))
-    assert launches[0][0] >= card.processors
+    assert launches[0][0] >= card.num_sms
 
 
 @pytest.mark.parametrize(("rows", "top_k"), [(1, 0), (128, 0), (2048, 0), (2048, 5)])
 def test_the_vocabulary_fills_the_card(launches, card, model, rows, top_k):
-    vocabulary.summarise(empty(rows, model.hidden), Head(empty(model.vocabulary, model.hidden)), top_k, None)
-    assert launches[0][0] >= card.processors
+    vocabulary.summarise(empty(rows, model.hidden), LMHead(empty(model.vocabulary, model.hidden)), top_k, None)
+    assert launches[0][0] >= card.num_sms
 
 
 def scoring_work(launches, model, primer, questions, length):
@@ -79,7 +79,7 @@ def scoring_work(launches, model, primer, questions, length):
         q = empty(1, len(chunk.tokens), model.heads, model.head_dim)
         attend(q, k, k, Attention(Scoring(0.1, model.softcap, -1, 0), chunk.layout(model.heads, k, k)))
         programs, given = launches.pop()
-        rows, keys, pack = given["ROWS"], given["KEYS"], given["PACK"]
+        rows, keys, pack = given["BLOCK_M"], given["BLOCK_N"], given["PACK"]
         needed += int((chunk.positions + 1).sum()) * model.heads
         idle += programs
         for segment, tile in given["tile_list"].tolist():

@@ -32,10 +32,10 @@ def test_prefill(card, head_dim, softcap, left, storage):
     stored, layout = (k[None], v[None]), Layout()
     if storage == "packed":  # between two neighbours full of NaN
         stored = [torch.cat([t[:7] * torch.nan, t, t * torch.nan])[None] for t in (k, v)]
-        layout = Layout(query_starts=indices([0, 150]), key_starts=indices([7, 427]), max_queries=150)
+        layout = Layout(cu_seqlens_q=indices([0, 150]), cu_seqlens_k=indices([7, 427]), max_seqlen_q=150)
     elif storage == "paged":
         *stored, table = scattered_into_pages([(k, v)], 128)
-        layout = Layout(key_count=indices([420]), block_table=table)
+        layout = Layout(context_lens=indices([420]), block_table=table)
     out = attention.attend(q[None], *stored, Attention(Scoring(head_dim**-0.5, softcap, left, 0), layout))
     assert_right(out, [(q, k, v)], {"causal": True, "softcap": softcap, "window_size": (left, 0)})
 

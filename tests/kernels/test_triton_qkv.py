@@ -31,7 +31,7 @@ def test_tile(tile, head_dim):
 
 
 def test_a_persistent_program_walks_many_tiles_past_one_band(monkeypatch):
-    monkeypatch.setattr(qkv, "card_of", lambda device: cards.H100._replace(processors=5))
+    monkeypatch.setattr(qkv, "card_of", lambda device: cards.H100._replace(num_sms=5))
     case = make_case(1, 64 * 9 + 3, 64, 3, 1, 64, torch.float16)
     *arguments, out = kernel_arguments(case)
     qkv.qkv_steer(*arguments, out, qkv.Tile(64, 128, 64, 4, 3, "tma"))

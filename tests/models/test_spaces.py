@@ -86,7 +86,7 @@ def test_a_space_takes_memory_only_once_it_is_named():
     with hooked(model, steering, v=1.0, mlp_out=[1.0, -1.0]):
         truth = model(ids).logits
     with dk.steer(model, steering, v=1.0) as live:
-        assert set(model.model.disco_state.block.table.buffers) == {"q", "k", "v"}
+        assert set(model.model.disco_state.active.table.buffers) == {"q", "k", "v"}
         live.set(mlp_out=[1.0, -1.0])
         assert_same(model(ids).logits, truth)
 

@@ -451,7 +451,7 @@ def test_rows_with_one_setting_share_a_slot_until_they_differ():
     model, truth_model, ids = tiny_model(), tiny_model(), tokens(1, 3).repeat(100, 1)
     steering = random_steering(model)
     with dk.steer(model, [steering] * 100, q=1.0, v=[0.0, 1.0, -1.0, 2.0] * 25) as live:
-        assert {table.shape[1] for table in model.model.disco_state.block.tables().values()} == {4}
+        assert {table.shape[1] for table in model.model.disco_state.active.tables().values()} == {4}
         for v in ([0.0, 1.0, -1.0, 2.0] * 25, [1.0] * 50 + [2.0] * 50, [row / 50 for row in range(100)], 0.5):
             live.set(v=v)
             with hooked(truth_model, steering, q=1.0, v=v):

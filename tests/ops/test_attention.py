@@ -280,7 +280,7 @@ def test_gradients(backend, function, compiled, monkeypatch):
 @our_backends
 def test_opcheck(backend):
     q, (k, v) = normal(2, 2, 2, 32), normal(2, 2, 6, 1, 32)
-    layout, rotary = Layout(key_count=indices([3, 4])), Rotary(*rotary_tables(6, 32).values())
+    layout, rotary = Layout(context_lens=indices([3, 4])), Rotary(*rotary_tables(6, 32).values())
     call = Attention(Scoring(0.2, 5.0, -1, 0), layout, HeadOffsets(normal(1, 2, 32), normal(1, 1, 32)), rotary)
     arguments = backend, q.clone().requires_grad_(), k, v, *itertools.chain(*call)
     assert torch.library.opcheck(torch.ops.disco_kernels.attention, arguments)

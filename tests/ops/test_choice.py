@@ -24,7 +24,7 @@ TARGETS = {
     "CPU, no kernels": Target("cpu", torch.float32, frozenset({"onednn"}), timed=Calibration(((1, "onednn"),))),
     "Apple GPU": Target("mps", torch.float16, frozenset()),
 }
-PLAIN = {"plain_causal": True, "fits_cudnn": True}
+PLAIN = {"causal_only": True, "fits_cudnn": True}
 TABLE = [
     ("qkv", "H100", {}, {1: "cuda", 2: "cuda", 3: "triton", 256: "triton", 512: "unfused", 8192: "triton"}),
     ("qkv", "H100", {"packed": True}, {128: "triton", 129: "unfused", 1024: "unfused", 2048: "triton"}),
@@ -53,7 +53,7 @@ TABLE = [
     ("norm", "A100", {"observed": True}, {1: "torch"}),
     ("epilogue", "A100", {"observed": True}, {1: "triton"}),
     ("attention", "H100", PLAIN, {1: "triton", 255: "triton", 256: "cudnn"}),
-    ("attention", "H100", {"plain_causal": True}, {4096: "triton"}),
+    ("attention", "H100", {"causal_only": True}, {4096: "triton"}),
     ("attention", "A100", PLAIN, {1: "triton", 2: "torch"}),
     ("attention", "A100", {}, {4096: "triton"}),
     ("attention", "A100", {"head_dim": 512}, {1: "torch"}),

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 from disco_kernels.kernels.attention import Attention, HeadOffsets, Layout, Rotary, Scoring
 from disco_kernels.kernels.layer import Norm
 from disco_kernels.kernels.qkv import NONE, Epilogue, Outputs
-from disco_kernels.kernels.vocabulary import Head
+from disco_kernels.kernels.vocabulary import LMHead
 from disco_kernels.ops import proofs
 from disco_kernels.ops.trials import KERNELS
 from disco_kernels.ops.trials.kernel import Draw, NeedsKernel, disagreement, rounding
@@ -36,8 +36,8 @@ def calls(dtype):
     q, prompt, k, causal = real(1, 1, 2, 16), real(1, 70, 2, 16), real(1, 300, 1, 16), Scoring(0.25, right=0)
     paged, flag = Layout(index(1), block_table=index(1, 4)), index(1, 2).bool()
     rotary, head_norm = Rotary(real(9, 4), real(9, 4), True), norm._replace(weight=real(16))
-    head, target = Head(real(200, 32) / 4, 30.0, real(200).float(), 2.0), real(1, 200).float()
-    packed = paged._replace(query_starts=index(2), max_queries=70, tile_list=index(3, 2), tile_rows=128)
+    head, target = LMHead(real(200, 32) / 4, 30.0, real(200).float(), 2.0), real(1, 200).float()
+    packed = paged._replace(cu_seqlens_q=index(2), max_seqlen_q=70, tile_list=index(3, 2), tile_rows=128)
     return {
         "qkv_steer": projections,
         "steer_and_rotate": [((x, x[..., :16], x[..., 16:]), *call[3:]) for call in projections],
@@ -46,7 +46,7 @@ def calls(dtype):
             (q, k, k, Attention(Scoring(0.25, 50.0, 280, 0), Layout(), HeadOffsets(q[0], k[0, :1], flag), rotary)),
             (prompt, k, k, Attention(causal, Layout(None, index(1, 1), index(1, 300).bool(), index(1)))),
             (prompt, cache, cache, Attention(causal, packed)),
-            (q, k, k, Attention(Scoring(0.25), Layout(query_starts=index(2), key_starts=index(2), max_queries=1))),
+            (q, k, k, Attention(Scoring(0.25), Layout(cu_seqlens_q=index(2), cu_seqlens_k=index(2), max_seqlen_q=1))),
             (q, cache, cache, Attention(causal, paged._replace(addresses=address))),
         ],
         "append": [
@@ -58,7 +58,7 @@ def calls(dtype):
         "add_offset": [(x, address, index(1, 1))],
         "linear": [(x, weights[1], real(16))],
         "gated": [(x, (weights[1], None), (weights[2], real(16)), "SILU")],
-        "summarise": [(x[0], head, 3, target), (x[0], Head(head.weight), 0, None)],
+        "summarise": [(x[0], head, 3, target), (x[0], LMHead(head.weight), 0, None)],
         "cross_entropy_and_gradient": [(x[0], head.weight, 30.0, target)],
     }
 

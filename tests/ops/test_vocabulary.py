@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from disco_kernels.kernels import cards
-from disco_kernels.kernels.vocabulary import Head
+from disco_kernels.kernels.vocabulary import LMHead
 from disco_kernels.ops import BackendUnavailable, vocabulary
 from tests.support import DEVICE, DTYPES, TRITON, assert_as_accurate, needs_triton
 
@@ -28,7 +28,7 @@ def measures(z, top_k, target):
 def case(rows, hidden, size, dtype, softcap=0.0, scaled=False, power=1.0, period=1):
     x, weight = (torch.randn(n, hidden).to(DEVICE, dtype) for n in (rows * period, size))
     scale = (torch.rand(size) + 0.5).to(DEVICE) if scaled else None
-    return x, Head(weight, softcap, scale, power), (3 * torch.randn(period, size)).softmax(-1).to(DEVICE)
+    return x, LMHead(weight, softcap, scale, power), (3 * torch.randn(period, size)).softmax(-1).to(DEVICE)
 
 
 def check(summary, x, head, top_k, target):
@@ -68,7 +68,7 @@ def test_a_program_that_walks_several_tiles_in_a_partial_group(card, monkeypatch
         pytest.skip("needs Hopper")
     monkeypatch.setattr(triton, "_STRETCHES", 2)
     monkeypatch.setattr(triton, "_GROUP", 2)
-    monkeypatch.setattr(triton, "card_of", lambda _: card._replace(processors=1))
+    monkeypatch.setattr(triton, "card_of", lambda _: card._replace(num_sms=1))
     x, head, target = case(100, 72, 900, torch.float16, 8.0, True, period=3)
     full = triton.summarise(x, head, 5, target)
     check(full, x, head, 5, target)
@@ -82,7 +82,7 @@ def test_ties_and_huge_logits(backend):
     weight[[3, 4, 290], 0] = 1
     x = torch.zeros(3, 16, device=DEVICE)
     x[:, 0] = torch.tensor([6000.0, -6000.0, 0.0])
-    summary = vocabulary.summarise(x, Head(weight), 3, backend=backend)
+    summary = vocabulary.summarise(x, LMHead(weight), 3, backend=backend)
     assert set(summary.top_tokens[0].tolist()) == {3, 4, 290}
     torch.testing.assert_close(summary.entropy.cpu(), torch.tensor([3.0, 297.0, 300.0]).log())
 
@@ -137,4 +137,4 @@ def test_the_kernel_names_its_limit():
 def test_a_weight_past_two_billion_elements():
     weight = torch.zeros(2**19 + 128, 4096, dtype=torch.bfloat16, device=DEVICE)
     weight[-1] = 1
-    assert vocabulary.summarise(weight[-20:], Head(weight), 1, backend="triton").top_tokens[-1] == len(weight) - 1
+    assert vocabulary.summarise(weight[-20:], LMHead(weight), 1, backend="triton").top_tokens[-1] == len(weight) - 1

@@ -18,12 +18,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
 def _attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
     scoring, layout = call.scoring, call.layout
     q, k, v, key_mask, block_table = map(unit_stride, (q, k, v, layout.key_mask, layout.block_table))
-    query_starts, key_starts, cache_rows = map(unit_stride, (layout.query_starts, layout.key_starts, layout.cache_rows))
+    cu_seqlens_q, cu_seqlens_k, cache_rows = map(
+        unit_stride, (layout.cu_seqlens_q, layout.cu_seqlens_k, layout.cache_rows)
+    )
     (sequences, queries, keys), (_, tokens, heads, head_dim), kv_heads = layout.sizes(q, k), q.shape, k.shape[2]
-    out, group, counts = empty(q.shape, q), heads // kv_heads, layout.key_count
+    out, group, counts = empty(q.shape, q), heads // kv_heads, layout.context_lens
     if not (out.numel() and k.numel() and sequences):
         return out.zero_()
-    tiles = sequences * -(-queries * group // PANEL) if query_starts is None else tokens * group // PANEL + sequences
+    tiles = sequences * -(-queries * group // PANEL) if cu_seqlens_q is None else tokens * group // PANEL + sequences
     launch(
         "attention", tiles * kv_heads, tiles, sequences, tokens, kv_heads, group, head_dim,
         buffer(q), *q.stride()[:3], buffer(k), *k.stride()[:3], buffer(v), *v.stride()[:3], buffer(out),
@@ -31,7 +33,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
         min(scoring.left, _UNLIMITED), min(scoring.right, _UNLIMITED),
         buffer(counts), count_stride(layout),
         buffer(layout.first_key), *broadcast_strides(layout.first_key),
-        buffer(key_mask), broadcast_strides(key_mask)[0], buffer(query_starts), buffer(key_starts),
+        buffer(key_mask), broadcast_strides(key_mask)[0], buffer(cu_seqlens_q), buffer(cu_seqlens_k),
         buffer(block_table), broadcast_strides(block_table)[0], buffer(cache_rows),
     )  # fmt: skip
     return out

@@ -78,13 +78,13 @@ def plan(q: Tensor, k: Tensor, call: Attention) -> list[Group]:
 def spans(q: Tensor, k: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     """For each sequence: where its queries end in the flattened ``q``, how many they are, and how many keys it uses."""
     sequences, queries, keys = layout.sizes(q, k)
-    starts = layout.query_starts
+    starts = layout.cu_seqlens_q
     if starts is None:
         starts = torch.arange(sequences + 1, device=q.device) * queries
-    if layout.key_count is not None:
-        key_counts = layout.key_count.expand(sequences)
-    elif layout.key_starts is not None:
-        key_counts = layout.key_starts.diff()
+    if layout.context_lens is not None:
+        key_counts = layout.context_lens.expand(sequences)
+    elif layout.cu_seqlens_k is not None:
+        key_counts = layout.cu_seqlens_k.diff()
     else:
         key_counts = torch.full((sequences,), keys, device=q.device)
     return starts[1:].long(), starts.diff(), key_counts.clamp(0, keys)
@@ -95,8 +95,8 @@ def locate(k: Tensor, layout: Layout, sequences: Tensor, key: Tensor) -> tuple[T
     if layout.block_table is not None:
         page = layout.block_table[sequences[:, None], key // k.shape[1]]
         return page.clamp(0, k.shape[0] - 1).long(), key % k.shape[1]
-    if layout.key_starts is not None:
-        return torch.zeros_like(key), (layout.key_starts[sequences, None] + key).clamp(max=k.shape[1] - 1)
+    if layout.cu_seqlens_k is not None:
+        return torch.zeros_like(key), (layout.cu_seqlens_k[sequences, None] + key).clamp(max=k.shape[1] - 1)
     rows = sequences if layout.cache_rows is None else layout.cache_rows[sequences]
     return rows[:, None].long(), key
 
@@ -145,7 +145,7 @@ def _attend_dense(q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Tensor:
 def _steered_padded(
     attend_unsteered: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, call: Attention
 ) -> Tensor:
-    keys = k.shape[1] if call.layout.key_count is None else call.layout.key_count[:, None]
+    keys = k.shape[1] if call.layout.context_lens is None else call.layout.context_lens[:, None]
     own_key = torch.arange(-q.shape[1], 0, device=q.device)[None] + keys
     return steer_outputs(attend_unsteered(steer_queries(q, call, own_key), k, v, call), call, own_key, keys)
 
@@ -182,7 +182,7 @@ def steer_queries(q: Tensor, call: Attention, own_key: Tensor) -> Tensor:
     return (q + turned(offset, call.rotary, position)).to(q.dtype)
 
 
-def steer_outputs(out: Tensor, call: Attention, own_key: Tensor, key_count: Tensor | int) -> Tensor:
+def steer_outputs(out: Tensor, call: Attention, own_key: Tensor, context_lens: Tensor | int) -> Tensor:
     """A query's weights sum to 1, so an offset on every value is that offset on its output, if it sees a key."""
     if call.offsets.v is None:
         return out
@@ -190,11 +190,11 @@ def steer_outputs(out: Tensor, call: Attention, own_key: Tensor, key_count: Tens
     scoring, first_key = call.scoring, call.layout.first_key
     offset = _masked(call.offsets.v, call.offsets.v_mask, out.dtype)
     offset = offset.repeat_interleave(out.shape[2] // offset.shape[2], dim=2)
-    if first_key is None and isinstance(key_count, int) and key_count >= out.shape[1]:  # each sees its own key
+    if first_key is None and isinstance(context_lens, int) and context_lens >= out.shape[1]:  # each sees its own key
         return (out + offset).to(out.dtype) if torch.is_grad_enabled() else out.add_(offset)
     low = torch.zeros_like(own_key) if scoring.left < 0 else (own_key - scoring.left).clamp(min=0)
     low = low if first_key is None else torch.maximum(low, first_key)
-    sees = (low < key_count) & ((low <= own_key + scoring.right) | (scoring.right < 0))
+    sees = (low < context_lens) & ((low <= own_key + scoring.right) | (scoring.right < 0))
     return torch.where(sees[..., None, None], out + offset, out).to(out.dtype)
 
 
@@ -219,12 +219,12 @@ def turned(x: Tensor, rotary: Rotary, position: Tensor) -> Tensor:
 
 
 def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, layout: Layout, rotary: Rotary) -> Tensor:
-    """Writes ``k`` and ``v`` after the ``layout.key_count`` keys of each sequence, and returns ``q``.
+    """Writes ``k`` and ``v`` after the ``layout.context_lens`` keys of each sequence, and returns ``q``.
 
     With rotary tables, ``q`` and ``k`` are first turned to their positions.
     """
-    assert layout.key_count is not None
-    counts = layout.key_count.expand(len(k)).long()[:, None]
+    assert layout.context_lens is not None
+    counts = layout.context_lens.expand(len(k)).long()[:, None]
     key = counts + torch.arange(k.shape[1], device=k.device)
     at = locate(k_cache, layout, torch.arange(len(k), device=k.device), key)
     k_cache[at], v_cache[at] = turned(k, rotary, key).to(k.dtype), v

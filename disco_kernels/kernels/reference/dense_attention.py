@@ -11,7 +11,7 @@ _SCORES_AT_ONCE = 2**24
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout) -> Tensor:
-    """Keys past ``key_count`` must be finite; padding need not be. A query that sees no key gives zeros."""
+    """Keys past ``context_lens`` must be finite; padding need not be. A query that sees no key gives zeros."""
     batch, queries, heads, _ = q.shape
     keys = k.shape[1]
     if q.numel() == 0 or keys == 0:
@@ -55,7 +55,7 @@ def _without_padding(k: Tensor, v: Tensor, layout: Layout) -> tuple[Tensor, Tens
 def _attend_chunk(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, layout: Layout, start: int, stop: int) -> Tensor:
     queries, keys = q.shape[1], k.shape[1]
     low, high = 0, keys
-    if layout.key_count is None:
+    if layout.context_lens is None:
         if scoring.left >= 0:
             low = min(max(start + keys - queries - scoring.left, 0), keys - 1)
         if scoring.right >= 0:
@@ -79,13 +79,13 @@ def visible(
 ) -> Tensor | None:
     """Which keys of a span each query of a span sees, as ``[batch, 1, queries, keys]``; None if it is all of them."""
     (start, stop), (low, high) = query_span or (0, queries), key_span or (0, keys)
-    ragged = layout.key_count is not None
+    ragged = layout.context_lens is not None
     limit_left = scoring.left >= 0 and (ragged or low < stop - 1 + keys - queries - scoring.left)
     limit_right = scoring.right >= 0 and (ragged or high - 1 > start + keys - queries + scoring.right)
     conditions = [] if layout.key_mask is None else [layout.key_mask[:, None, None, low:high]]
     if ragged or limit_left or limit_right or layout.first_key is not None:
         key = torch.arange(low, high, device=device).view(1, 1, 1, -1)
-        count = keys if layout.key_count is None else layout.key_count.view(-1, 1, 1, 1)
+        count = keys if layout.context_lens is None else layout.context_lens.view(-1, 1, 1, 1)
         own_key = torch.arange(start - queries, stop - queries, device=device).view(1, 1, -1, 1) + count
         if ragged and scoring.right != 0:
             conditions.append(key < count)

@@ -24,15 +24,15 @@ def steer_and_rotate(projected: Triple, epilogue: Epilogue, in_place: bool = Fal
     head_dim, cos, sin, offsets, slots = epilogue
     dtype = projected[0].dtype
     wide = torch.promote_types(dtype, torch.float32)
-    turn = None if cos is None or sin is None else rotation(cos, sin, wide)
+    angles = None if cos is None or sin is None else rotation(cos, sin, wide)
     results = []
     for part, (y, table) in enumerate(zip(projected, offsets, strict=True)):
         y = y.view(y.shape[0], y.shape[1], y.shape[2] // head_dim, head_dim)
         if table is not None:
             offset = look_up(table, slots)
             y = y.add_(offset) if in_place and offset.dtype is dtype is wide else y + offset.to(wide)
-        if part < 2 and turn is not None:
-            y = rotate(y, *turn)
+        if part < 2 and angles is not None:
+            y = rotate(y, *angles)
         results.append(y if y.dtype == dtype else y.to(dtype))
     return results[0], results[1], results[2]
 

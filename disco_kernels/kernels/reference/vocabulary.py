@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..vocabulary import Head, Parts, Summary
+from ..vocabulary import LMHead, Parts, Summary
 
 Product = Callable[[Tensor, Tensor], Tensor]  # as F.linear
 
@@ -15,7 +15,7 @@ _BLOCK = 64
 GAIN = 1024.0  # on 16-bit gradients of logits: float16 would flush a rare token's to zero
 
 
-def logits(x: Tensor, head: Head, tokens: slice = slice(None), product: Product = F.linear) -> Tensor:
+def logits(x: Tensor, head: LMHead, tokens: slice = slice(None), product: Product = F.linear) -> Tensor:
     """``[rows, tokens]``, in float32 or wider. It has gradients."""
     weight = head.weight[tokens]
     if x.is_cuda and x.dtype.itemsize == 2 and not x.requires_grad:
@@ -25,7 +25,7 @@ def logits(x: Tensor, head: Head, tokens: slice = slice(None), product: Product 
     return finish(products, head, tokens)
 
 
-def finish(products: Tensor, head: Head, tokens: slice | Tensor = slice(None)) -> Tensor:
+def finish(products: Tensor, head: LMHead, tokens: slice | Tensor = slice(None)) -> Tensor:
     """Turns products with those tokens' vectors into logits, in place where gradients allow."""
     if head.bias is not None:
         products = products.add_(head.bias[tokens])
@@ -41,14 +41,14 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _stretches(x: Tensor, head: Head) -> Iterator[slice]:
+def _stretches(x: Tensor, head: LMHead) -> Iterator[slice]:
     """On a CPU a tile stays in the cache while it is reduced; elsewhere it is large enough to hide launches."""
     width = max(1, (2**20 // max(len(x), 128) if x.is_cpu else 2**24 // len(x)) // _BLOCK) * _BLOCK
     return (slice(first, first + width) for first in range(0, len(head.weight), width))
 
 
 def summarise(
-    x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool = True, product: Product = F.linear
+    x: Tensor, head: LMHead, top_k: int, target: Tensor | None, with_entropy: bool = True, product: Product = F.linear
 ) -> Summary:
     """``x`` is ``[rows, hidden]``. Row ``r`` is compared with the probabilities ``target[r % len(target)]``."""
     period = 1 if target is None else len(target)
@@ -60,7 +60,7 @@ def summarise(
 
 
 def _summarise(
-    x: Tensor, head: Head, top_k: int, target: Tensor | None, with_entropy: bool, product: Product
+    x: Tensor, head: LMHead, top_k: int, target: Tensor | None, with_entropy: bool, product: Product
 ) -> Summary:
     parts, best, best_tokens = [], _widened(x[:, :0]), x.new_empty(len(x), 0, dtype=torch.int64)
     for tokens in _stretches(x, head):
@@ -99,7 +99,7 @@ def cross_entropy_and_gradient(
     x: Tensor, weight: Tensor, softcap: float, target: Tensor, product: Product = F.linear, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy against the same row of ``target``, and its gradient with respect to ``x``."""
-    z = logits(x, Head(weight, softcap, bias=bias), product=product)
+    z = logits(x, LMHead(weight, softcap, bias=bias), product=product)
     slope = None if not softcap else (z / softcap).square_().neg_().add_(1)
     z = torch.log_softmax(z, -1, out=z)
     loss = -torch.cat([(a * b).sum(1) for a, b in zip(z.split(16), target.split(16), strict=True)])

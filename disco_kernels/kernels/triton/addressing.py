@@ -5,13 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def load_turned(
+def load_rotated(
     rows: tl.tensor, step: tl.tensor, present: tl.tensor, position: tl.tensor, rotary: tl.tuple,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, ROTARY_DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The vectors at the pointers ``rows`` in float32, rotated to ``position`` if there are tables."""
-    column = tl.arange(0, WIDTH)
-    x = tl.load(rows[:, None] + (column * step)[None, :], mask=present[:, None] & (column < DIM)[None, :], other=0.0)
+    column = tl.arange(0, BLOCK_D)
+    x = tl.load(
+        rows[:, None] + (column * step)[None, :], mask=present[:, None] & (column < HEAD_DIM)[None, :], other=0.0
+    )
     x = x.to(tl.float32)
     if ROTARY_DIM:
         cos, sin, positions = rotary

@@ -49,19 +49,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, tile: Tile | None =
         cap = "bounded"
     key_mask = None if layout.key_mask is None else unit_stride(layout.key_mask).view(torch.uint8)
     value_offset = _offset_arguments(offsets.v, offsets.v_mask)
-    shape = {"HEADS": heads, "GROUP": group, "DIM": head_dim}
+    shape = {"HEADS": heads, "GROUP": group, "HEAD_DIM": head_dim}
     launch(
         attention_kernel, (programs * splits,), q.device,
         q, k, v, q.stride(), k.stride(), v.stride(), k_tiles, v_tiles, layout.addresses, target, log_totals,
         q.shape[1], layout.capacity(k), row_tiles, splits, scoring.scale, scoring.softcap,
         *(_UNLIMITED if side < 0 else min(side, _UNLIMITED) for side in (scoring.left, scoring.right)),
-        layout.key_count, count_stride(layout), layout.first_key, *broadcast_strides(layout.first_key),
+        layout.context_lens, count_stride(layout), layout.first_key, *broadcast_strides(layout.first_key),
         key_mask, broadcast_strides(key_mask)[0],
-        *map(unit_stride, (layout.first_gap, layout.query_starts, layout.key_starts, tile_list)),
+        *map(unit_stride, (layout.first_gap, layout.cu_seqlens_q, layout.cu_seqlens_k, tile_list)),
         *_cache_arguments(k, layout), *_offset_arguments(offsets.q, offsets.q_mask), *value_offset,
         *_rotary_arguments(rotary), unit_stride(rotary.position),
-        **shape, **_rotary_constants(rotary), PACK=pack, WIDTH=width, PAGE=page, CAP=cap,
-        ROWS=tile.rows, KEYS=tile.columns, PARTS=triton.cdiv(width, tile.depth),
+        **shape, **_rotary_constants(rotary), PACK=pack, BLOCK_D=width, PAGE=page, CAP=cap,
+        BLOCK_M=tile.rows, BLOCK_N=tile.columns, PARTS=triton.cdiv(width, tile.depth),
         EDGES_ONLY=decoding or (key_mask is not None and layout.first_gap is None),
         PADDED=layout.is_ragged or layout.first_key is not None or key_mask is not None,
         # Triton shares the stages between the page lookup and the load that depends on it.
@@ -87,7 +87,7 @@ class Grid(NamedTuple):
 def grid_of(q: Tensor, k: Tensor, call: Attention, case: Case, tile: Tile) -> Grid:
     scoring, layout, heads = call.scoring, call.layout, q.shape[2]
     (sequences, queries, keys), decoding = layout.sizes(q, k), case.kernel == "decode"
-    packed = layout.query_starts is not None
+    packed = layout.cu_seqlens_q is not None
     pack = heads // k.shape[2] if decoding or packed else 1  # packed segments are mostly far shorter than a tile
     row_tiles = triton.cdiv(queries * pack, tile.rows)
     tile_list = layout.tile_list if layout.tile_rows == tile.rows else None
@@ -99,7 +99,7 @@ def grid_of(q: Tensor, k: Tensor, call: Attention, case: Case, tile: Tile) -> Gr
 
 def _splits(card: Card, programs: int, keys: int) -> int:
     """Enough for two programs on every processor, each with at least 128 keys. The lengths are not read."""
-    return max(1, min(2 * card.processors // programs, keys // 128, MAX_SPLITS))
+    return max(1, min(2 * card.num_sms // programs, keys // 128, MAX_SPLITS))
 
 
 def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, layout: Layout, rotary: Rotary) -> Tensor:
@@ -112,10 +112,10 @@ def append(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, la
         launch(
             append_kernel, grid, q.device, q, k, v, q.stride(), k.stride(), v.stride(),
             q_out, k_cache, v_cache, k_cache.stride(), v_cache.stride(), queries, k.shape[1], layout.capacity(k_cache),
-            layout.key_count, count_stride(layout), *_cache_arguments(k_cache, layout), *_rotary_arguments(rotary),
-            HEADS=heads, KV_HEADS=k.shape[2], DIM=head_dim, WIDTH=triton.next_power_of_2(head_dim),
+            layout.context_lens, count_stride(layout), *_cache_arguments(k_cache, layout), *_rotary_arguments(rotary),
+            HEADS=heads, KV_HEADS=k.shape[2], HEAD_DIM=head_dim, BLOCK_D=triton.next_power_of_2(head_dim),
             PAGE=0 if layout.block_table is None else k_cache.shape[1], FIXED_POSITION=rotary.position is not None,
-            ROWS=8, **_rotary_constants(rotary),
+            BLOCK_M=8, **_rotary_constants(rotary),
         )  # fmt: skip
     return q_out
 

@@ -63,10 +63,10 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def halves(tile: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Deals a tile's columns into two tiles, ``RUN`` columns at a time."""
-    ROWS: tl.constexpr = tile.shape[0]
+    BLOCK_M: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1] // 2
-    first, second = tl.split(tl.permute(tl.reshape(tile, (ROWS, WIDTH // RUN, 2, RUN)), (0, 1, 3, 2)))
-    return tl.reshape(first, (ROWS, WIDTH)), tl.reshape(second, (ROWS, WIDTH))
+    first, second = tl.split(tl.permute(tl.reshape(tile, (BLOCK_M, WIDTH // RUN, 2, RUN)), (0, 1, 3, 2)))
+    return tl.reshape(first, (BLOCK_M, WIDTH)), tl.reshape(second, (BLOCK_M, WIDTH))
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def _heads(
 
 @triton.jit(do_not_specialize=["tokens", "batch_stride", "token_stride"], do_not_specialize_on_alignment=["addresses"])
 def _kernel(
-    q: tl.tensor, k: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, kv_rows: tl.tensor, addresses: tl.tensor,
+    q: tl.tensor, k: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, slot_mapping: tl.tensor, addresses: tl.tensor,
     q_norm: tl.tuple, k_norm: tl.tuple, cos: tl.tensor, sin: tl.tensor,
     batch_stride: int, token_stride: int, tokens: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF: tl.constexpr,
@@ -41,8 +41,8 @@ def _kernel(
     c = tl.load(cos + angle, mask=pair < HALF, other=0.0).to(tl.float32)
     s = tl.load(sin + angle, mask=pair < HALF, other=0.0).to(tl.float32)
     _heads(q + row * HEADS * 2 * HALF, q_out + row * HEADS * 2 * HALF, q_norm, c, s, HEADS, BLOCK, HALF)
-    if kv_rows is not None:
-        row = tl.load(kv_rows + row).to(tl.int64)
+    if slot_mapping is not None:
+        row = tl.load(slot_mapping + row).to(tl.int64)
     if addresses is not None:
         k = pointer_at(tl.load(addresses + KEY_CACHE), k)
         k_out = k
@@ -55,7 +55,7 @@ def norm_and_rotate(q: Tensor, k: Tensor, norms: tuple[Norm, Norm], epilogue: Ep
     (batch, tokens, heads, head_dim), kv_heads = q.shape, k.shape[-2]
     flat, up = FlatEpilogue.of(epilogue, NONE, out), triton.next_power_of_2
     launch(
-        _kernel, (batch * tokens,), q.device, q, k, out.q, out.k, out.kv_rows, out.addresses, *map(tuple, norms),
+        _kernel, (batch * tokens,), q.device, q, k, out.q, out.k, out.slot_mapping, out.addresses, *map(tuple, norms),
         flat.cos, flat.sin, *flat.angle_strides, tokens, HEADS=heads, KV_HEADS=kv_heads, BLOCK=up(heads),
         KV_BLOCK=up(kv_heads), HALF=head_dim // 2, PAIRS=up(head_dim // 2),
         num_warps=8 if heads * head_dim > 4096 else 4,

@@ -58,10 +58,10 @@ def _launch(
     no_bias = placeholder(device, out.q.dtype) if present & 0b111 else None
     no_offset = placeholder(device, flat.offset_dtype)
     launch(
-        project_kernel, (min(programs, card.processors) if tile.load == "tma" else programs,), device, *operands,
+        project_kernel, (min(programs, card.num_sms) if tile.load == "tma" else programs,), device, *operands,
         *(no_bias if bias is None else bias for bias in flat.biases),
         *(no_offset if offset is None else offset for offset in flat.offsets), present, flat.slot_count,
         flat.slots, *flat.slot_strides, flat.cos, flat.sin, *flat.angle_strides, *out, rows, tokens,
-        HIDDEN=hidden, HALF=head_dim // 2, Q_PAIRS=q_pairs, KV_PAIRS=kv_pairs, COLUMNS=columns,
-        ROWS=tile.rows, PAIRS=pairs, DEPTH=tile.depth, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
+        HIDDEN=hidden, HALF=head_dim // 2, Q_PAIRS=q_pairs, KV_PAIRS=kv_pairs, NUM_PID_N=columns,
+        BLOCK_M=tile.rows, PAIRS=pairs, BLOCK_K=tile.depth, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

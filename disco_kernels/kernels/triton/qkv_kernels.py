@@ -37,11 +37,11 @@ def _locate(
 
 
 @triton.jit
-def _walk(tile: tl.tensor, row_tiles: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _walk(tile: tl.tensor, row_tiles: tl.tensor, NUM_PID_N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Orders tiles in bands of 8 rows, so that those in flight share their inputs in L2."""
-    first = tile // (8 * COLUMNS) * 8
+    first = tile // (8 * NUM_PID_N) * 8
     height = tl.minimum(row_tiles - first, 8)
-    within = tile % (8 * COLUMNS)
+    within = tile % (8 * NUM_PID_N)
     return first + within % height, within // height
 
 
@@ -76,7 +76,7 @@ def _targets(part: tl.tensor, terms: tl.tuple, outputs: tl.tuple) -> tuple[tl.te
 def _finish(
     low: tl.tensor, high: tl.tensor, row: tl.tensor, slot: tl.tensor, part: tl.tensor, first_pair: tl.tensor,
     pair_count: tl.tensor, rows: tl.tensor, tokens: tl.tensor, terms: tl.tuple, angles: tl.tuple, targets: tl.tuple,
-    kv_rows: tl.tensor, HALF: tl.constexpr,
+    slot_mapping: tl.tensor, HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds bias and offset to float32 pairs, rotates them and stores them."""
     biases, present, slot_count = terms[0], terms[2], terms[3]
@@ -101,15 +101,15 @@ def _finish(
     if cos is not None:
         token = (row // tokens).to(tl.int64) * angle_batch_stride + (row % tokens).to(tl.int64) * angle_token_stride
         angle = token[:, None] + (pair % HALF)[None, :]
-        turns = inside & (part < 2)
-        c = tl.load(cos + angle, mask=turns, other=1.0).to(tl.float32)
-        s = tl.load(sin + angle, mask=turns, other=0.0).to(tl.float32)
+        rotates = inside & (part < 2)
+        c = tl.load(cos + angle, mask=rotates, other=1.0).to(tl.float32)
+        s = tl.load(sin + angle, mask=rotates, other=0.0).to(tl.float32)
         # Explicit FMAs round alike in every variant, so a zero offset gives the unsteered bits.
         low, high = tl.fma(low, c, -(high * s)), tl.fma(high, c, low * s)
 
     target = row
-    if kv_rows is not None:
-        target = tl.where(part > 0, tl.load(kv_rows + row, mask=row < rows, other=0), row)
+    if slot_mapping is not None:
+        target = tl.where(part > 0, tl.load(slot_mapping + row, mask=row < rows, other=0), row)
     out = destination + (target.to(tl.int64) * (2 * pair_count))[:, None] + column
     tl.store(out, narrow(low, out.dtype.element_ty), mask=inside)
     tl.store(out + HALF, narrow(high, out.dtype.element_ty), mask=inside)
@@ -123,10 +123,10 @@ def project_kernel(
     q_offset: tl.tensor, k_offset: tl.tensor, v_offset: tl.tensor, present: tl.tensor, slot_count: tl.tensor,
     slots: tl.tensor, slot_batch_stride: tl.tensor, slot_token_stride: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, angle_batch_stride: tl.tensor, angle_token_stride: tl.tensor,
-    q_out: tl.tensor, k_out: tl.tensor, v_out: tl.tensor, kv_rows: tl.tensor, addresses: tl.tensor,
+    q_out: tl.tensor, k_out: tl.tensor, v_out: tl.tensor, slot_mapping: tl.tensor, addresses: tl.tensor,
     rows: tl.tensor, tokens: tl.tensor,
-    HIDDEN: tl.constexpr, HALF: tl.constexpr, Q_PAIRS: tl.constexpr, KV_PAIRS: tl.constexpr, COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr, PAIRS: tl.constexpr, DEPTH: tl.constexpr, LOAD: tl.constexpr,
+    HIDDEN: tl.constexpr, HALF: tl.constexpr, Q_PAIRS: tl.constexpr, KV_PAIRS: tl.constexpr, NUM_PID_N: tl.constexpr,
+    BLOCK_M: tl.constexpr, PAIRS: tl.constexpr, BLOCK_K: tl.constexpr, LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """One launch for q, k and v. ``LOAD`` says how a tile's products are found.
 
@@ -138,20 +138,20 @@ def project_kernel(
     terms = ((q_bias, k_bias, v_bias), (q_offset, k_offset, v_offset), present, slot_count)
     index = (slots, slot_batch_stride, slot_token_stride)
     angles = (cos, sin, angle_batch_stride, angle_token_stride)
-    outputs = ((q_out, k_out, v_out), kv_rows, addresses)
-    row_tiles = tl.cdiv(rows, ROWS)
+    outputs = ((q_out, k_out, v_out), slot_mapping, addresses)
+    row_tiles = tl.cdiv(rows, BLOCK_M)
 
     if LOAD == "tma":
         # Persistent and flattened: the next tile's loads overlap this one's epilogue.
-        for tile in tl.range(tl.program_id(0), row_tiles * COLUMNS, tl.num_programs(0), flatten=True):
-            row_tile, column = _walk(tile, row_tiles, COLUMNS)
+        for tile in tl.range(tl.program_id(0), row_tiles * NUM_PID_N, tl.num_programs(0), flatten=True):
+            row_tile, column = _walk(tile, row_tiles, NUM_PID_N)
             part, first_pair, pair_count = _locate(column, Q_PAIRS, KV_PAIRS, PAIRS)
             weight = _pick(part, sources)
-            total = tl.zeros((ROWS, 2 * PAIRS), tl.float32)
-            for step in range((HIDDEN + DEPTH - 1) // DEPTH):
-                inputs = x.load([row_tile * ROWS, step * DEPTH])
-                total = dot(inputs, weight.load([2 * first_pair, step * DEPTH]).T, total)
-            row = row_tile * ROWS + tl.arange(0, ROWS)
+            total = tl.zeros((BLOCK_M, 2 * PAIRS), tl.float32)
+            for step in range((HIDDEN + BLOCK_K - 1) // BLOCK_K):
+                inputs = x.load([row_tile * BLOCK_M, step * BLOCK_K])
+                total = dot(inputs, weight.load([2 * first_pair, step * BLOCK_K]).T, total)
+            row = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
             slot, targets = _slot_of(row, rows, tokens, index), _targets(part, terms, outputs)
             low, high = halves(total, HALF)
             # In two pieces, or the epilogue's operands would spill out of the registers.
@@ -171,26 +171,26 @@ def project_kernel(
                     terms,
                     angles,
                     targets,
-                    kv_rows,
+                    slot_mapping,
                     HALF,
                 )
     else:
-        row_tile, column = _walk(tl.program_id(0), row_tiles, COLUMNS)
+        row_tile, column = _walk(tl.program_id(0), row_tiles, NUM_PID_N)
         part, first_pair, pair_count = _locate(column, Q_PAIRS, KV_PAIRS, PAIRS)
         source, stride = _pick(part, sources), _pick(part, strides)
-        row = row_tile * ROWS + tl.arange(0, ROWS)
+        row = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
         # Early, so that the products hide their latency.
         slot, targets = _slot_of(row, rows, tokens, index), _targets(part, terms, outputs)
         if LOAD == "pointer":
             # Past an edge the last row is read again, which keeps masks out of the loop.
             lane = tl.arange(0, 2 * PAIRS)
             weight_row = _low_column(tl.minimum(first_pair + lane % PAIRS, pair_count - 1), HALF) + lane // PAIRS * HALF
-            depth = tl.arange(0, DEPTH)
+            depth = tl.arange(0, BLOCK_K)
             inputs = x + (tl.minimum(row, rows - 1).to(tl.int64) * x_stride)[:, None] + depth[None, :]
             weights = source + (weight_row.to(tl.int64) * stride)[None, :] + depth[:, None]
-            total = tl.zeros((ROWS, 2 * PAIRS), tl.float32)
-            for start in range(0, HIDDEN, DEPTH):
-                if HIDDEN % DEPTH == 0:
+            total = tl.zeros((BLOCK_M, 2 * PAIRS), tl.float32)
+            for start in range(0, HIDDEN, BLOCK_K):
+                if HIDDEN % BLOCK_K == 0:
                     total = dot(tl.load(inputs + start), tl.load(weights + start), total)
                 else:
                     left = depth < HIDDEN - start
@@ -202,4 +202,6 @@ def project_kernel(
             at = source + (row.to(tl.int64) * stride)[:, None] + _low_column(pair, HALF)[None, :]
             inside = (row < rows)[:, None] & (pair < pair_count)[None, :]
             low, high = tl.load(at, mask=inside).to(tl.float32), tl.load(at + HALF, mask=inside).to(tl.float32)
-        _finish(low, high, row, slot, part, first_pair, pair_count, rows, tokens, terms, angles, targets, kv_rows, HALF)
+        _finish(
+            low, high, row, slot, part, first_pair, pair_count, rows, tokens, terms, angles, targets, slot_mapping, HALF
+        )

@@ -12,7 +12,7 @@ from .. import tiles
 from ..cards import card_of, is_aligned
 from ..reference.vocabulary import GAIN, back_project
 from ..tiles import Case, Tile
-from ..vocabulary import MAX_TOP_K, Head, Parts, Summary
+from ..vocabulary import MAX_TOP_K, LMHead, Parts, Summary
 from .common import as_rows, launch
 from .vocabulary_kernels import gradient_kernel, summary_kernel
 
@@ -26,12 +26,12 @@ def case_of(x: Tensor, weight: Tensor, top_k: int, target: Tensor | None) -> Cas
     return Case("summary", 8 * x.element_size(), len(x), 0, x.shape[1], len(weight), aligned, lists=lists)
 
 
-def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Tile | None = None) -> Summary:
+def summarise(x: Tensor, head: LMHead, top_k: int, target: Tensor | None, tile: Tile | None = None) -> Summary:
     card, x, weight = card_of(x.device), as_rows(x), as_rows(head.weight)
     tile = tile or tiles.choose(card, case_of(x, weight, top_k, target))
     (rows, hidden), vocabulary = x.shape, len(weight)
     row_tiles, column_tiles = triton.cdiv(rows, tile.rows), triton.cdiv(vocabulary, tile.columns)
-    span = triton.cdiv(column_tiles, max(_STRETCHES, 4 * card.processors // row_tiles)) * tile.columns
+    span = triton.cdiv(column_tiles, max(_STRETCHES, 4 * card.num_sms // row_tiles)) * tile.columns
     stretches = triton.cdiv(vocabulary, span)
     sums = x.new_empty(rows, stretches, 4, dtype=torch.float32)
     top_logits, top_tokens = (x.new_empty(rows, stretches * top_k, dtype=t) for t in (torch.float32, torch.int32))
@@ -44,7 +44,7 @@ def summarise(x: Tensor, head: Head, top_k: int, target: Tensor | None, tile: Ti
         rows, 1 if target is None else len(target), span, stretches, top_k,
         1 / (head.softcap or 1.0), float(head.power) * (head.softcap or 1.0),
         VOCABULARY=vocabulary, HIDDEN=hidden, DTYPE=_DTYPES[x.dtype], CAPPED=bool(head.softcap),
-        TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
+        TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K, BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,
         GROUP=_GROUP, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return Parts._make((*sums.unbind(2), top_logits, top_tokens)).merged(top_k)

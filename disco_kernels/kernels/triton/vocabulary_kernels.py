@@ -21,17 +21,17 @@ def _close_tanh(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _products(
     x: tl.tensor, weight: tl.tensor, x_stride: int, weight_stride: int, first_row: tl.tensor, row: tl.tensor,
-    first_token: tl.tensor, token: tl.tensor, HIDDEN: tl.constexpr, DEPTH: tl.constexpr, LOAD: tl.constexpr,
+    first_token: tl.tensor, token: tl.tensor, HIDDEN: tl.constexpr, BLOCK_K: tl.constexpr, LOAD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
-    depth = tl.arange(0, DEPTH)[None, :]
+    depth = tl.arange(0, BLOCK_K)[None, :]
     if LOAD == "pointer":
         x += row.to(tl.int64)[:, None] * x_stride + depth
         weight += token.to(tl.int64)[:, None] * weight_stride + depth
-    for done in range(0, HIDDEN, DEPTH):
+    for done in range(0, HIDDEN, BLOCK_K):
         if LOAD == "tma":
             a, b = x.load([first_row, done]), weight.load([first_token, done])
-        elif HIDDEN % DEPTH == 0:
+        elif HIDDEN % BLOCK_K == 0:
             a, b = tl.load(x + done), tl.load(weight + done)
         else:
             a = tl.load(x + done, mask=depth < HIDDEN - done, other=0.0)
@@ -73,32 +73,32 @@ def summary_kernel(
     sums: tl.tensor, top_logits: tl.tensor, top_tokens: tl.tensor,
     rows: int, period: int, span: int, stretches: int, top_k: int, inner: float, outer: float,
     VOCABULARY: tl.constexpr, HIDDEN: tl.constexpr, DTYPE: tl.constexpr, CAPPED: tl.constexpr, TOP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, LOAD: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr, LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program reduces ``ROWS`` rows over one stretch of ``span`` tokens."""
+    """A program reduces ``BLOCK_M`` rows over one stretch of ``span`` tokens."""
     # Programs that run together share few rows, which stay in L2, and each stretch's weights are fetched once for all.
     group, within = tl.program_id(0) // (GROUP * stretches), tl.program_id(0) % (GROUP * stretches)
-    size = tl.minimum(GROUP, tl.cdiv(rows, ROWS) - group * GROUP)
-    first_row, stretch = (group * GROUP + within % size) * ROWS, within // size
+    size = tl.minimum(GROUP, tl.cdiv(rows, BLOCK_M) - group * GROUP)
+    first_row, stretch = (group * GROUP + within % size) * BLOCK_M, within // size
 
-    peak = tl.full((ROWS,), LOWEST, tl.float32)
-    total, moment = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.float32)
-    overlap = tl.zeros((ROWS,), tl.float32)
+    peak = tl.full((BLOCK_M,), LOWEST, tl.float32)
+    total, moment = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    overlap = tl.zeros((BLOCK_M,), tl.float32)
     if TOP > 0:
         place = tl.arange(0, TOP)[None, :]
-        best = tl.where(place < top_k, LOWEST, -LOWEST) + tl.zeros((ROWS, TOP), tl.float32)
-        best_tokens = tl.zeros((ROWS, TOP), tl.int32)
+        best = tl.where(place < top_k, LOWEST, -LOWEST) + tl.zeros((BLOCK_M, TOP), tl.float32)
+        best_tokens = tl.zeros((BLOCK_M, TOP), tl.int32)
 
     # Addresses hoisted out of this loop spill on Ampere. The minimum with 0 adds nothing, but keeps them in it.
-    for tile in tl.range(tl.cdiv(tl.minimum(span, VOCABULARY - stretch * span), COLUMNS), disable_licm=True):
-        first_token = stretch * span + tile * COLUMNS
-        row = tl.minimum(first_row + tl.minimum(first_token, 0) + tl.arange(0, ROWS), rows - 1)
-        first_token = tl.multiple_of(first_token, COLUMNS)
-        token = first_token + tl.arange(0, COLUMNS)
-        inside = tl.full((1, COLUMNS), True, tl.int1)
-        if VOCABULARY % COLUMNS != 0:
+    for tile in tl.range(tl.cdiv(tl.minimum(span, VOCABULARY - stretch * span), BLOCK_N), disable_licm=True):
+        first_token = stretch * span + tile * BLOCK_N
+        row = tl.minimum(first_row + tl.minimum(first_token, 0) + tl.arange(0, BLOCK_M), rows - 1)
+        first_token = tl.multiple_of(first_token, BLOCK_N)
+        token = first_token + tl.arange(0, BLOCK_N)
+        inside = tl.full((1, BLOCK_N), True, tl.int1)
+        if VOCABULARY % BLOCK_N != 0:
             inside, token = (token < VOCABULARY)[None, :], tl.minimum(token, VOCABULARY - 1)
-        z = _products(x, weight, x_stride, weight_stride, first_row, row, first_token, token, HIDDEN, DEPTH, LOAD)
+        z = _products(x, weight, x_stride, weight_stride, first_row, row, first_token, token, HIDDEN, BLOCK_K, LOAD)
         if scale is not None:
             z *= tl.load(scale + token)[None, :]
         if CAPPED:
@@ -119,7 +119,7 @@ def summary_kernel(
         if TOP > 0:
             best, best_tokens = _admit(z, tile_peak, first_token, best, best_tokens)
 
-    row = first_row + tl.arange(0, ROWS)
+    row = first_row + tl.arange(0, BLOCK_M)
     real, part = row < rows, row.to(tl.int64) * stretches + stretch
     tl.store(sums + part * 4, peak, mask=real)
     tl.store(sums + part * 4 + 1, total, mask=real)

@@ -53,14 +53,14 @@ def _sizes(tile: Tile, q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Any:
 def _sample_cache(draw: Draw, k: Tensor, layout: Layout, keys: int) -> tuple[Tensor, Tensor, Layout]:
     """Room for ``keys`` in each sequence, stored as the real ones are but out of order."""
     pages = -(-keys // k.shape[1]) if layout.block_table is not None else 0
-    shape = (2 * pages, k.shape[1]) if pages else (1, 2 * keys) if layout.key_starts is not None else (2, keys)
+    shape = (2 * pages, k.shape[1]) if pages else (1, 2 * keys) if layout.cu_seqlens_k is not None else (2, keys)
     both = draw.operand(k, 2, *shape, *k.shape[2:])
     return both[0], both[1], layout._replace(
-        key_count=draw.listed(layout.key_count, [keys, keys - _SHORTER]),
-        key_starts=draw.listed(layout.key_starts, [0, keys, 2 * keys - _SHORTER]),
+        context_lens=draw.listed(layout.context_lens, [keys, keys - _SHORTER]),
+        cu_seqlens_k=draw.listed(layout.cu_seqlens_k, [0, keys, 2 * keys - _SHORTER]),
         block_table=draw.listed(layout.block_table, [list(range(2 * pages - 1 - row, -1, -2)) for row in range(2)]),
         cache_rows=draw.listed(layout.cache_rows, [1, 0]),
-        max_keys=keys if layout.max_keys else 0,
+        max_seqlen_k=keys if layout.max_seqlen_k else 0,
     )  # fmt: skip
 
 
@@ -84,12 +84,12 @@ def _sample(draw: Draw, tile: Tile, q: Tensor, k: Tensor, v: Tensor, call: Atten
         first_key=draw.listed(layout.first_key, [[0], [_PADDING]]),
         key_mask=draw.listed(layout.key_mask, seen),
         first_gap=draw.listed(layout.first_gap, [gap, gap]),
-        query_starts=draw.listed(layout.query_starts, [0, queries, queries + 1]),
+        cu_seqlens_q=draw.listed(layout.cu_seqlens_q, [0, queries, queries + 1]),
         tile_list=draw.listed(layout.tile_list, [[row, at] for row in range(2) for at in range(counts[row])]),
-        max_queries=queries,
+        max_seqlen_q=queries,
         splits=splits,
     )
-    q = draw.operand(q, *((2, queries) if layout.query_starts is None else (1, queries + 1)), heads, head_dim)
+    q = draw.operand(q, *((2, queries) if layout.cu_seqlens_q is None else (1, queries + 1)), heads, head_dim)
     left = keys - 3 * _SHORTER if scoring.left >= 0 else -1
     scoring = scoring._replace(scale=head_dim**-0.5, softcap=_softcap(call), left=left, right=min(scoring.right, 3))
     tables = [draw.like(real, 2, count, head_dim) for real, count in zip(offsets[:2], (heads, kv_heads), strict=True)]
@@ -119,7 +119,7 @@ def _sample_append(
 ) -> tuple[Any, ...]:
     keys, tokens = 24, 3
     k_cache, v_cache, layout = _sample_cache(draw, k_cache, layout, keys)
-    layout = layout._replace(key_count=draw.listed(layout.key_count, [keys - tokens, 2]))
+    layout = layout._replace(context_lens=draw.listed(layout.context_lens, [keys - tokens, 2]))
     new = (draw.operand(each, 2, tokens, *each.shape[2:]) for each in (q, k, v))
     return *new, k_cache, v_cache, layout, _sample_rotary(draw, rotary, keys)
 

@@ -33,10 +33,10 @@ def _sample_epilogue(draw: Draw, batch: int, tokens: int, epilogue: Epilogue, ou
     tables = epilogue.offsets if out.addresses is None else (out.q.new_empty(0, dtype=torch.float32),) * 3
     q, k, v = (draw.like(table, _SLOTS, count, head_dim) for table, count in zip(tables, counts, strict=True))
     slots = [[(1 + row + token) % (_SLOTS + 1) - 1 for token in range(tokens)] for row in range(batch)]
-    cached = (batch, tokens) if out.kv_rows is None else (rows + 2, 1)
+    cached = (batch, tokens) if out.slot_mapping is None else (rows + 2, 1)
     keys, values = draw.like(out.k, 2, *cached, kv_heads, head_dim)
-    kv_rows = draw.listed(out.kv_rows, list(range(rows, 0, -1)))
-    out = Outputs(draw.like(out.q, batch, tokens, heads, head_dim), keys, values, kv_rows, out.addresses)
+    slot_mapping = draw.listed(out.slot_mapping, list(range(rows, 0, -1)))
+    out = Outputs(draw.like(out.q, batch, tokens, heads, head_dim), keys, values, slot_mapping, out.addresses)
     return Epilogue(head_dim, cos, sin, (q, k, v), draw.listed(epilogue.slots, slots)), out
 
 
@@ -47,7 +47,9 @@ def _filled(launch: Callable[[Epilogue, Outputs], object], epilogue: Epilogue, o
         launch(epilogue, out._replace(q=q, k=k, v=v))
     else:
         addresses = addresses_of(*epilogue.offsets, k, v, device=q.device)
-        launch(epilogue._replace(offsets=(None, None, None)), Outputs(q, k.clone(), v.clone(), out.kv_rows, addresses))
+        launch(
+            epilogue._replace(offsets=(None, None, None)), Outputs(q, k.clone(), v.clone(), out.slot_mapping, addresses)
+        )
     return [each.flatten(0, 1).flatten(1) for each in (q, k, v)]
 
 
@@ -106,7 +108,7 @@ def _sample_projected(draw: Draw, _: None, projected: Triple, epilogue: Epilogue
 def _sample_norms(
     draw: Draw, _: None, q: Tensor, k: Tensor, norms: tuple[Norm, Norm], epilogue: Epilogue, out: Outputs
 ) -> tuple[Any, ...]:
-    epilogue, out = _sample_epilogue(draw, *((2, 3) if out.kv_rows is None else (1, 6)), epilogue, out)
+    epilogue, out = _sample_epilogue(draw, *((2, 3) if out.slot_mapping is None else (1, 6)), epilogue, out)
     return out.q, out.k, tuple(norm._replace(weight=draw.like(norm.weight)) for norm in norms), epilogue, out
 
 
@@ -119,7 +121,7 @@ def _normed_in_place(
 def _norm_and_rotate(q: Tensor, k: Tensor, norms: tuple[Norm, Norm], epilogue: Epilogue, out: Outputs) -> None:
     refuse_addresses(out.addresses)
     assert epilogue.cos is not None and epilogue.sin is not None
-    rows = slice(None) if out.kv_rows is None else out.kv_rows
+    rows = slice(None) if out.slot_mapping is None else out.slot_mapping
     keys = k.flatten(0, 1)[rows].unflatten(0, q.shape[:2])
     q, keys = head_norm.norm_and_rotate(q, keys, norms, epilogue.cos, epilogue.sin, "torch")
     out.q[:], out.k.flatten(0, 1)[rows] = q, keys.flatten(0, 1)

@@ -11,19 +11,19 @@ from ...kernels import tiles
 from ...kernels.cards import card_of, is_aligned
 from ...kernels.reference import vocabulary as reference
 from ...kernels.tiles import Tile
-from ...kernels.vocabulary import Head, Summary
+from ...kernels.vocabulary import LMHead, Summary
 from ..layer import kernels
 from .kernel import Draw, Kernel, product, rounding
 
 _BITING_CAP = 4.0
 
 
-def _tile(x: Tensor, head: Head, top_k: int, target: Tensor | None) -> Tile:
+def _tile(x: Tensor, head: LMHead, top_k: int, target: Tensor | None) -> Tile:
     x, weight = map(kernels("triton", "common").as_rows, (x, head.weight))
     return tiles.choose(card_of(x.device), kernels("triton", "vocabulary").case_of(x, weight, top_k, target))
 
 
-def _sizes(tile: Tile, x: Tensor, head: Head, top_k: int, target: Tensor | None) -> Any:
+def _sizes(tile: Tile, x: Tensor, head: LMHead, top_k: int, target: Tensor | None) -> Any:
     return *head.weight.shape, bool(head.softcap), top_k, is_aligned(x), is_aligned(head.weight)
 
 
@@ -31,13 +31,13 @@ def _probabilities(draw: Draw, real: Tensor | None, rows: int, vocabulary: int) 
     return None if real is None else (4 * draw.like(real, rows, vocabulary)).softmax(-1)
 
 
-def _sample(draw: Draw, tile: Tile, x: Tensor, head: Head, top_k: int, target: Tensor | None) -> tuple[Any, ...]:
+def _sample(draw: Draw, tile: Tile, x: Tensor, head: LMHead, top_k: int, target: Tensor | None) -> tuple[Any, ...]:
     target = _probabilities(draw, target, 2, len(head.weight))
     return draw.operand(x, tile.rows + 2, x.shape[1]), head, top_k, target
 
 
 def _summary(
-    launcher: Callable[..., Summary], x: Tensor, head: Head, top_k: int, target: Tensor | None
+    launcher: Callable[..., Summary], x: Tensor, head: LMHead, top_k: int, target: Tensor | None
 ) -> list[Tensor]:
     """Near ties may be ranked either way, so the top tokens are compared by their logits."""
     summary = launcher(x, head, top_k, target)

@@ -135,19 +135,19 @@ class Disfluency:
         return f"disfluency (repetition {self.repetition:g}, surprise {self.surprise:g})"
 
     def __call__(self, bench: Bench, pairs: Pairs) -> Grades:
-        prompts, plain = [pair.prompt for pair in pairs], bench.of([None])
-        rows = [*plain.answer_tokens(prompts), *bench.answer_tokens(prompts)]
+        prompts, baseline = [pair.prompt for pair in pairs], bench.of([None])
+        rows = [*baseline.answer_tokens(prompts), *bench.answer_tokens(prompts)]
         encoded = bench.prompter.prompts(prompts)
         grades = []
 
         @functools.cache
         def bar_for(index: int) -> float:
-            return _surprise(plain, encoded, rows[0], [index])[0] + 1 if rows[0][index] else 0.0
+            return _surprise(baseline, encoded, rows[0], [index])[0] + 1 if rows[0][index] else 0.0
 
         for row in rows[1:]:
             flagged = [self._is_broken(bench, own, usual) for own, usual in zip(row, rows[0], strict=True)]
             unsure = [i for i, own in enumerate(row) if own and own != rows[0][i] and not flagged[i]]
-            for index, nats in zip(unsure, _surprise(plain, encoded, row, unsure), strict=True):
+            for index, nats in zip(unsure, _surprise(baseline, encoded, row, unsure), strict=True):
                 flagged[index] = nats > self.surprise and nats > bar_for(index)
             grades.append([float(flag) for flag in flagged])
         return grades
@@ -162,9 +162,9 @@ def _repeats(tokens: list[int]) -> float:
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
 
 
-def _surprise(plain: Bench, prompts: list[list[int]], answers: list[list[int]], chosen: list[int]) -> list[float]:
+def _surprise(baseline: Bench, prompts: list[list[int]], answers: list[list[int]], chosen: list[int]) -> list[float]:
     """A short answer is spread over eight tokens, since one unexpected word, such as "No", is no fault."""
-    (scores,) = plain.token_log_probabilities(
+    (scores,) = baseline.token_log_probabilities(
         [prompts[i] + answers[i] for i in chosen], [len(prompts[i]) for i in chosen]
     )
     return [-float(score.sum()) / max(len(score), 8) for score in scores]

@@ -91,12 +91,12 @@ def _block(scratch: int, count: int, lanes: int, head_dim: int, scale: float, so
 
 
 @function
-def _find_sequence(query_starts: int, sequences: int, group: int, tile: int) -> int:
+def _find_sequence(cu_seqlens_q: int, sequences: int, group: int, tile: int) -> int:
     """A packed sequence's tiles are numbered from ``start * group // PANEL + sequence``, which leaves few unused."""
     low, high = 0, sequences
     while high - low > 1:
         middle = (low + high) // 2
-        if load_index(query_starts, middle) * group // PANEL + middle <= tile:
+        if load_index(cu_seqlens_q, middle) * group // PANEL + middle <= tile:
             low = middle
         else:
             high = middle
@@ -109,25 +109,25 @@ def attention(
     v: int, v_batch: int, v_token: int, v_head: int, out: int, cache_batches: int, cache_tokens: int, capacity: int,
     scale: float, softcap: float, left: int, right: int,
     key_counts: int, count_stride: int, first_keys: int, first_batch: int, first_token: int,
-    key_mask: int, mask_stride: int, query_starts: int, key_starts: int,
+    key_mask: int, mask_stride: int, cu_seqlens_q: int, cu_seqlens_k: int,
     block_table: int, table_stride: int, cache_rows: int,
 ) -> None:  # fmt: skip
     """A program takes one KV head and up to ``PANEL`` of one sequence's queries times the group's heads."""
     kv_head, tile = program % kv_heads, tiles - 1 - program // kv_heads  # the last queries see the most keys
-    if query_starts:
-        sequence = _find_sequence(query_starts, sequences, group, tile)
-        first_query = max(load_index(query_starts, sequence), 0)
+    if cu_seqlens_q:
+        sequence = _find_sequence(cu_seqlens_q, sequences, group, tile)
+        first_query = max(load_index(cu_seqlens_q, sequence), 0)
         tile -= first_query * group // PANEL + sequence
-        queries = min(load_index(query_starts, sequence + 1), queries) - first_query
+        queries = min(load_index(cu_seqlens_q, sequence + 1), queries) - first_query
         q = advance(q, first_query * q_token)
     else:
         sequence, tile = tile // (tiles // sequences), tile % (tiles // sequences)
         first_query = sequence * queries
         q = advance(q, sequence * q_batch)
     keys, first_token_of_cache, batch = capacity, 0, load_index(cache_rows, sequence) if cache_rows else sequence
-    if key_starts:
-        keys = load_index(key_starts, sequence + 1) - load_index(key_starts, sequence)
-        first_token_of_cache, batch = 0 if block_table else load_index(key_starts, sequence), 0
+    if cu_seqlens_k:
+        keys = load_index(cu_seqlens_k, sequence + 1) - load_index(cu_seqlens_k, sequence)
+        first_token_of_cache, batch = 0 if block_table else load_index(cu_seqlens_k, sequence), 0
     if key_counts:
         keys = load_index(key_counts, sequence * count_stride)
     keys = max(min(keys, capacity), 0)

@@ -77,7 +77,7 @@ def _rotate(x: int, half: int, cos: int, sin: int) -> None:
 
 
 def steer_and_rotate(
-    program: int, scratch: int, span: int, rows: int, tokens: int, head_dim: int, kv_rows: int, from_cache: int,
+    program: int, scratch: int, span: int, rows: int, tokens: int, head_dim: int, slot_mapping: int, from_cache: int,
     slot_count: int, slots: int, slot_batch_stride: int, slot_token_stride: int,
     cos: int, sin: int, angle_batch_stride: int, angle_token_stride: int,
     q: int, q_out: int, q_width: int, q_table: int, q_norm: int, q_epsilon: float, q_shift: float,
@@ -89,7 +89,7 @@ def steer_and_rotate(
         batch, token = row // tokens, row % tokens
         slot = load_index(slots, batch * slot_batch_stride + token * slot_token_stride) if slots else 0
         angle = batch * angle_batch_stride + token * angle_token_stride
-        kv_row = load_index(kv_rows, row) if kv_rows else row
+        kv_row = load_index(slot_mapping, row) if slot_mapping else row
         source_row = kv_row if from_cache else row
         for source, at, out, to, width, table, norm, epsilon, shift, turns in (
             (q, row, q_out, row, q_width, q_table, q_norm, q_epsilon, q_shift, cos),
