@@ -1,5 +1,6 @@
 """Public functions on tensors: validation, the choice of backend, and registration with torch.library."""
 
+from . import proofs  # noqa: F401 (it puts the GPU kernels on trial)
 from .attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from .attention_packed import (
     flash_attn_kvpacked_func,

@@ -1,7 +1,8 @@
 """Which backend runs an op. This is the only place that says what "auto" means; docs/kernels.md gives the reasons."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +39,9 @@ _NAMED: dict[str, dict[str, str]] = {
 
 class OnTrial(str):
     """The name of a GPU backend that "auto" chose, whose kernels must prove themselves before they are used."""
+
+    # Set by proofs.py, which comes after the ops because a kernel that fails its proof falls back on them.
+    launchers: ClassVar[Callable[[str, str], Any]]
 
     __slots__ = ()
 

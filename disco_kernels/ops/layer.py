@@ -28,9 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def kernels(backend: str, name: str) -> Any:
     """A backend's module of launchers. Those for GPUs cannot be imported everywhere, so each loads on first use."""
     if isinstance(backend, OnTrial):
-        from . import proofs  # its trials fall back on the ops
-
-        return proofs.launchers(str(backend), name)
+        return OnTrial.launchers(str(backend), name)
     return importlib.import_module(f"..kernels.{'cpu' if backend == 'numba' else backend}.{name}", __package__)
 
 

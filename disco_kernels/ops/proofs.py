@@ -16,6 +16,7 @@ import torch
 from ..compat import has_tracing_mode, is_transformed
 from ..kernels import plans
 from ..kernels.tiles import Tile
+from .choice import OnTrial
 from .slow_paths import Obstacle, tell_once
 from .trials import KERNELS
 from .trials.kernel import Draw, Kernel, NeedsKernel, disagreement, first_tensor, is_telling, kinds
@@ -30,6 +31,9 @@ def launchers(backend: str, module: str) -> Any:
     return types.SimpleNamespace(
         **{kernel.function: plans.guarded(launcher_of(kernel), functools.partial(_guard, kernel)) for kernel in mine}
     )
+
+
+OnTrial.launchers = launchers
 
 
 def launcher_of(kernel: Kernel, tile: Tile | None = None) -> Callable[..., Any]:

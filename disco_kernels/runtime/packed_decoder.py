@@ -31,7 +31,7 @@ ADDRESSES = OTHER_OFFSETS + len(ADDED_SPACES)
 
 
 class Window(NamedTuple):
-    """A batch's ``slot_mapping`` and block table for the layers with a sliding window, which reuse a few pages in a ring."""
+    """Where a batch's keys go in the layers with a sliding window, which reuse a few pages in a ring."""
 
     slot_mapping: Tensor
     block_table: Tensor

@@ -13,7 +13,8 @@ def move_into(
 ) -> None:
     """``paged`` is emptied, so only one layer is held twice.
 
-    ``slot_mapping`` says where ``[rows, tokens]`` are in the layers that keep every token, and in any with a sliding window.
+    ``slot_mapping`` says where ``[rows, tokens]`` are: first in the layers that keep every token, then in
+    any with a sliding window.
     """
     for attention, sliding in zip(attentions_of(decoder.decoder), decoder.sliding, strict=True):
         keys, values = (part.flatten(0, 1)[slot_mapping[sliding]].transpose(1, 2) for part in paged.pop(0))

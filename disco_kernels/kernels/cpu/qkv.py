@@ -29,7 +29,8 @@ def run_epilogue(
             *norm_arguments(norm),
         )
     launch_by_rows(
-        "steer_and_rotate", batch * tokens, 2 * heads * head_dim, tokens, head_dim, buffer(out.slot_mapping), from_cache,
+        "steer_and_rotate", batch * tokens, 2 * heads * head_dim, tokens, head_dim,
+        buffer(out.slot_mapping), from_cache,
         flat.slot_count, buffer(flat.slots), *flat.slot_strides, buffer(cos), buffer(sin), *broadcast_strides(cos),
         *parts,
     )  # fmt: skip

@@ -63,5 +63,6 @@ def _launch(
         *(no_offset if offset is None else offset for offset in flat.offsets), present, flat.slot_count,
         flat.slots, *flat.slot_strides, flat.cos, flat.sin, *flat.angle_strides, *out, rows, tokens,
         HIDDEN=hidden, HALF=head_dim // 2, Q_PAIRS=q_pairs, KV_PAIRS=kv_pairs, NUM_PID_N=columns,
-        BLOCK_M=tile.rows, PAIRS=pairs, BLOCK_K=tile.depth, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
+        BLOCK_M=tile.rows, PAIRS=pairs, BLOCK_K=tile.depth, LOAD=tile.load,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

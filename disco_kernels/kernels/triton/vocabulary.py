@@ -44,7 +44,8 @@ def summarise(x: Tensor, head: LMHead, top_k: int, target: Tensor | None, tile: 
         rows, 1 if target is None else len(target), span, stretches, top_k,
         1 / (head.softcap or 1.0), float(head.power) * (head.softcap or 1.0),
         VOCABULARY=vocabulary, HIDDEN=hidden, DTYPE=_DTYPES[x.dtype], CAPPED=bool(head.softcap),
-        TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K, BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,
+        TOP=0 if not top_k else 8 if top_k <= 8 else MAX_TOP_K,
+        BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,
         GROUP=_GROUP, LOAD=tile.load, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return Parts._make((*sums.unbind(2), top_logits, top_tokens)).merged(top_k)
