@@ -20,10 +20,10 @@ _NOT_ATTENTION = ("linear", "mamba", "conv")  # in `layer_types`; such a layer m
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Where layers differ in their heads, ``geometry`` has the largest sizes, and a layer uses the first of them."""
+    """A decoder's sizes and the site of each space. Where layers' heads differ, ``geometry`` has the largest."""
 
     geometry: Geometry
-    sites: dict[str, list[Site | None]]  # for each space that can be reached, one for each layer that has it
+    sites: dict[str, list[Site | None]]  # by space and layer; None where a layer lacks the space
     unreachable: dict[str, str]  # the other spaces, with the reason
     causal: bool  # whether no token sees a later one
 
@@ -72,7 +72,7 @@ def describe(model: Model, *, layers: str | None = None, **parts: str) -> Model:
 
 
 def has_description(decoder: Decoder) -> bool:
-    """Whether it is of a fused family, and its user has not described it otherwise."""
+    """Whether the decoder is of a fused family, and the user has not called ``describe`` on it."""
     return described_family(decoder) is not None and "disco_names" not in vars(decoder)
 
 
@@ -87,7 +87,7 @@ def geometry_of(decoder: Decoder) -> Geometry:
 
 
 def anatomy_of(decoder: Decoder) -> Anatomy:
-    """Traced once. Sites are paths, so they still hold after an adapter has wrapped a projection."""
+    """The decoder's anatomy, traced once. Sites are paths, so they still hold after an adapter wraps a projection."""
     kinds = [type(layer) for layer in layers_of(decoder)]
     if (known := _KNOWN.get(decoder)) is None or known[0] != kinds:
         known = _KNOWN[decoder] = kinds, _traced(decoder)

@@ -67,7 +67,7 @@ def _is_decoder(module: nn.Module) -> bool:
 
 @functools.cache
 def _reads_tokens(forward: Callable[..., Any]) -> bool:
-    """A vision or audio tower does not."""
+    """Whether a ``forward`` takes token ids, which a vision or audio tower's does not."""
     return "input_ids" in inspect.signature(forward).parameters
 
 
@@ -80,7 +80,7 @@ def layers_of(decoder: nn.Module) -> Any:
 
 
 def user_names(decoder: nn.Module) -> Mapping[str, tuple[str, ...]]:
-    """What ``describe`` was told."""
+    """The module paths that the user gave to ``describe``, by part."""
     return cast(Mapping[str, tuple[str, ...]], vars(decoder).get("disco_names", {}))
 
 
@@ -102,12 +102,12 @@ def find_causal_lm(model: nn.Module) -> Any:
 
 
 def attentions_of(decoder: Decoder) -> list[Any]:
-    """Of a fused family."""
+    """Each layer's attention module, in a decoder of a fused family."""
     return [children_of(layer)["self_attn"] for layer in decoder.layers]
 
 
 def home_of(decoder: Decoder) -> tuple[torch.device, torch.dtype]:
-    """Where the first layer runs, and in which dtype. Norms and embeddings say so, since they are never quantised."""
+    """The first layer's device and dtype, read from a norm or an embedding, since those are never quantised."""
     module = submodule(decoder, "layers.0.post_attention_layernorm")
     if (weight := getattr(module, "weight", None)) is None:
         module = next(each for each in decoder.modules() if isinstance(each, nn.Embedding | nn.Linear))

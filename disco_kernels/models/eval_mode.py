@@ -13,7 +13,7 @@ _IN_EVAL_MODE: collections.Counter[nn.Module] = collections.Counter()  # trainin
 
 @contextlib.contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Calls in several threads may overlap, and training resumes when the last of them ends."""
+    """Puts the model in eval mode. If several threads' calls overlap, training resumes when the last one ends."""
     with _LOCK:
         training = [module for module in model.modules() if module.training or module in _IN_EVAL_MODE]
         _IN_EVAL_MODE.update(training)

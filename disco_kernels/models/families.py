@@ -31,11 +31,11 @@ class Family:
     mlp: Any  # None where there is only a mixture of experts, which is called as it is
     norm: Any
 
-    # Of a norm.
+    # Attributes and settings of a norm.
     epsilon: str = "variance_epsilon"
     norm_shift: float = 0.0  # added to its weight
 
-    # Of a layer.
+    # Attributes and settings of a layer.
     before_attention: str | None = "input_layernorm"
     after_attention: str | None = None
     before_mlp: str | None = "post_attention_layernorm"
@@ -45,7 +45,7 @@ class Family:
     activation: str = "act_fn"
     fused_projections: bool = False  # qkv_proj and gate_up_proj, in place of five modules
 
-    # Of an attention module, or else of its configuration.
+    # Attributes of an attention module, or else of its configuration.
     softcap: str | None = None
     window: str | None = None
     uses_rope: str | None = None  # if not every layer does
@@ -54,12 +54,12 @@ class Family:
     biases: str = "qkvo"  # the projections that can have a bias
     bias_flag: str | None = "attention_bias"  # the setting that gives them one, if they do not always have it
 
-    # Of the configuration.
+    # Settings in the configuration.
     rope_by_layer_type: bool = False
     embedding_scale: str | None = None
     logit_divisor: str | None = None
     final_softcap: str | None = None
-    dropout: str | None = None  # one that our layer lacks, so it must be 0
+    dropout: str | None = None  # a dropout that our layer lacks, so its rate must be 0
 
     # The model's own version of this step of `generate` only serves LongRoPE, which our loop never runs.
     harmless_override: str | None = None
@@ -86,13 +86,13 @@ def qkv_widths(attention: Any) -> list[int]:
 
 
 def setting(owner: Any, name: str | None, default: float) -> float:
-    """The number that a family keeps under ``name``, if it has one."""
+    """The number in ``owner``'s attribute ``name``, or ``default`` if either is None."""
     value = None if name is None else getattr(owner, name)
     return default if value is None else float(value)
 
 
 def activation_of(module: nn.Module) -> str | None:
-    """The kernels' name for it."""
+    """The kernels' name for an activation module, or None if they do not have it."""
     return _ACTIVATIONS.get(type(module))
 
 
@@ -148,7 +148,7 @@ def family_of(part: nn.Module) -> Family:
 
 
 def described_family(part: nn.Module) -> Family | None:
-    """The same for any module, or None."""
+    """The family of a decoder, a layer or an attention module; None for any other module."""
     if (cls := type(part)) not in _BY_CLASS:
         matches = (each for each in FAMILIES if issubclass(cls, (each.decoder, each.layer, each.attention)))
         _BY_CLASS[cls] = next(matches, None)

@@ -21,7 +21,7 @@ class ThreadHook:
 
 
 def register(module: nn.Module, is_input: bool, hook: Callable[..., Any]) -> Any:
-    """The hook gets the call's arguments and keywords and, unless it is for the input, the output."""
+    """Registers a hook on a module's input or output. It gets the arguments, the keywords and any output."""
     return (module.register_forward_pre_hook if is_input else module.register_forward_hook)(hook, with_kwargs=True)
 
 

@@ -22,12 +22,12 @@ _HUB_VERDICTS: dict[tuple[type, Any], bool] = {}
 
 
 def is_proven_hub_kernel(module: nn.Module) -> bool:
-    """Transformers' hub kernels keep no state, so for them one comparison holds for good."""
+    """Whether the module runs a hub kernel that has matched the stock code. Those keep no state, so once is enough."""
     return is_hub_kernel(module) and _HUB_VERDICTS.get((type(module), forward_of(module)), False)
 
 
 def computes_stock(module: nn.Module, family: Family, device: torch.device, dtype: torch.dtype) -> bool:
-    """For a module whose ``forward`` has been replaced."""
+    """Whether a module's replaced ``forward`` gives the same results as the stock one."""
     key, from_hub = (type(module), forward_of(module)), is_hub_kernel(module)
     if from_hub and key in _HUB_VERDICTS:
         return _HUB_VERDICTS[key]
@@ -60,7 +60,7 @@ def _definition(module: Any, family: Family) -> tuple[int, Callable[[Tensor], Te
 
 
 def rotates_as_stock(family: Family, head_dim: int, device: torch.device, dtype: torch.dtype) -> bool:
-    """Attention modules find RoPE among their module's globals, where a library may have put its own."""
+    """Whether the family's ``apply_rotary_pos_emb``, which a library may have replaced, gives stock results."""
     function = family.source.apply_rotary_pos_emb
     # Transformers wraps it in a class of the same module, through which a hub kernel can take its place.
     own = type(function).__module__ == family.source.__name__ or is_written_as(function, "apply_rotary_pos_emb")
@@ -78,7 +78,7 @@ def rotates_as_stock(family: Family, head_dim: int, device: torch.device, dtype:
 
 
 def unembeds_as_stock(model: Model, device: torch.device, dtype: torch.dtype) -> bool:
-    """For a causal language model whose ``forward`` has been replaced, as by one that fuses the loss."""
+    """Whether a causal LM's replaced ``forward``, such as one that fuses the loss, still gives the stock logits."""
     if (forward := forward_of(model)) is None:
         return False
     hidden = _inputs(model.config.hidden_size, device, dtype)

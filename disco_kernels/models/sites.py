@@ -30,7 +30,7 @@ class Site(NamedTuple):
     width: int  # of that whole tensor
     heads: int
     head_dim: int
-    columns: Tensor | None = None  # the space's, if it does not have them all
+    columns: Tensor | None = None  # those that hold the space; None is all
     gain: float = 1.0  # by which the model multiplies the tensor on its way to the space
 
 
@@ -39,7 +39,7 @@ Found = Site | str | None
 
 
 class LayerSites:
-    """``found`` has an entry for each space that the layer has, and for "post_attn_read", where that is read."""
+    """Finds one layer's sites. ``found`` has them by space, and under "post_attn_read" where that space is read."""
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class LayerSites:
         return call.input if is_input else call.output
 
     def _part(self, parent: str, role: str) -> str | None:
-        """A user's name may be a path from the layer. Ours are looked for in ``parent``."""
+        """The path of the module with that role: a name inside ``parent``, or the user's dotted path from the layer."""
         paths = (path.strip(".") for name in self._names[role] for path in (f"{parent}.{name}", name * ("." in name)))
         return next((path for path in paths if path and self._called(path)), None)
 
     def _site(self, path: str | None, is_input: bool, head_dim: int | None = None) -> Found:
-        """With no ``head_dim``, it must be as wide as the residual stream."""
+        """The site at a module's input or output. With no ``head_dim``, it must be as wide as the residual stream."""
         if path is None:
             return None
         x, side = self._tensor(path, is_input), "input" if is_input else "output"
@@ -92,7 +92,7 @@ class LayerSites:
             self.found |= {"mlp_in": self._site("fc1", True), "mlp_out": self._site("fc2", False)}
 
     def _find_post_attn(self) -> None:
-        """The stream has no module of its own. It is steered in the term added to it, and read after the sum."""
+        """Finds ``post_attn``, which has no module: it is steered in attention's term, and read after the sum."""
         stream, gain = self._tensor("", True), float(getattr(self._layer, "residual_multiplier", 1.0))
         paths = [name for name, _ in self._layer.named_children() if self._called(name)]
         paths.sort(key=lambda path: self._called(path)[0].start)
@@ -138,14 +138,14 @@ class LayerSites:
             self.found[space] = site
 
     def _beside_gates(self, site: Site, norm: str) -> Site:
-        """Each head's query may be followed by its output gate. The norm on the queries shows whether it is."""
+        """Narrows the site to the queries, if q_norm's input shows that each is followed by an output gate."""
         columns = torch.arange(site.width).view(-1, 2, site.head_dim)[:, 0].flatten()
         queries = self._tensor(site.path, False)[..., columns].flatten()
         confirmed = self._called(norm) and close(self._tensor(norm, True).flatten(), queries)
         return site._replace(heads=site.heads // 2, columns=columns) if confirmed else site
 
     def _in_fused(self, site: Found, mixed: Found) -> dict[str, Found]:
-        """The first token attends only to itself, so each head's output there is its value. That tells the layout."""
+        """Finds q, k and v in a fused projection. At the first token, each head's output equals its value."""
         if not isinstance(site, Site):
             return dict.fromkeys("qkv", site)
         if isinstance(mixed, Site):

@@ -1,4 +1,4 @@
-"""Whether calling one of the user's modules would run just the code that its class was written with."""
+"""Whether a module is *stock*: a call runs the code that Transformers or PyTorch wrote for it, and nothing else."""
 
 import types
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def forward_of(module: Any) -> Any:
 
 
 def innermost_forward(module: Any) -> Any:
-    """The same, inside any of accelerate's wrappers, also one that fetches offloaded weights."""
+    """Like ``forward_of``, but looks inside any of accelerate's wrappers, even one that fetches offloaded weights."""
     own = module.__dict__.get(WRAPPED_FORWARD, module.__dict__.get("forward"))
     return type(module).forward if own is None else getattr(own, "__func__", None)
 
@@ -55,7 +55,7 @@ def is_original(cls: type, forward: Any) -> bool:
 
 
 def is_written_as(function: Any, name: str) -> bool:
-    """Goes by the code of the function and its decorators, since ``functools.wraps`` copies names."""
+    """Whether a function is the stock one of that name. Judged by its code, since ``functools.wraps`` copies names."""
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith(_AUTHORS):
         return False
     inner = getattr(function, "__wrapped__", None)
@@ -75,14 +75,14 @@ def is_stock_linear(module: nn.Module, x: Tensor) -> bool:
 
 
 def is_sharded_linear(module: Any, x: Tensor) -> bool:
-    """The same, inside the wrapper of Transformers' tensor parallelism."""
+    """Like ``is_stock_linear``, for a module inside the wrapper of Transformers' tensor parallelism."""
     wrapped = "forward" not in module.__dict__ or getattr(module.forward, "__name__", None) == "tp_forward"
     stock = type(module) is nn.Linear and is_original(nn.Linear, nn.Linear.forward) and not has_hooks(module)
     return wrapped and stock and parameters_for((module,), x, sharded=True) is not None
 
 
 def parameters_for(linears: Sequence[nn.Module], x: Tensor, sharded: bool = False) -> tuple[Any, Any] | None:
-    """The weights and the biases, if they can meet ``x`` as they are."""
+    """The layers' weights and biases, if they are ordinary parameters that fit ``x`` and autocast is off."""
     device, dtype, width, weights, biases = x.device, x.dtype, x.shape[-1], [], []
     for linear in linears:
         own = parameters_of(linear)

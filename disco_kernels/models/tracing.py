@@ -32,7 +32,7 @@ class Call:
 
 
 def is_tracing() -> bool:
-    """A traced pass is never steered."""
+    """Whether this thread is inside ``trace``, whose pass is never steered."""
     return getattr(_THREAD, "tracing", False)
 
 
@@ -68,7 +68,7 @@ def trace(model: nn.Module, decoder: Decoder, modules: Iterable[nn.Module]) -> t
 
 
 def _kept(value: Any) -> Tensor | None:
-    """A copy, since the model may go on to change the tensor in place."""
+    """A CPU copy of a floating-point tensor, since the model may change it in place; None for any other value."""
     return value.to("cpu", copy=True) if isinstance(value, Tensor) and value.is_floating_point() else None
 
 

@@ -36,7 +36,7 @@ class _ReachedHead(Exception):
 
 
 def described_tail(decoder: Decoder) -> Tail:
-    """A fused family's, which has just the decoder's final norm."""
+    """The tail of a fused family. It has no paths, because its only module is the decoder's final norm."""
     family, config = family_of(decoder), decoder.config
     softcap, divisor = setting(config, family.final_softcap, 0.0), setting(config, family.logit_divisor, 1.0)
     return Tail([], config.hidden_size, softcap, 1 / divisor)
@@ -58,13 +58,13 @@ def stock_head(module: Any, tail: Tail) -> LMHead | None:
 
 
 def _head(weight: Tensor, bias: Tensor | None, tail: Tail) -> LMHead:
-    """The kernels take no bias, so one of zeros is dropped."""
+    """Builds the ``LMHead``. A bias of zeros is dropped, because the kernels take none."""
     bias = bias.detach().float() * tail.logit_scale if bias is not None and bias.any() else None
     return LMHead(weight, tail.softcap, bias=bias)
 
 
 class Unembedding:
-    """Shares the model's weight. A head that is hooked, adapted, quantised, offloaded or sharded is copied densely."""
+    """A model's final norm and LM head. A hooked, adapted, quantised, offloaded or sharded head is copied densely."""
 
     def __init__(self, model: nn.Module) -> None:
         self.decoder, owner = find_decoder(model), find_causal_lm(model)
