@@ -31,7 +31,7 @@ class ActivationRecorder:
         self.sources = {"attn_in" if space in QKV_SPACES else space for space in spaces}
 
     def add(self, source: str, activations: Tensor) -> None:
-        """q, k and v follow from the attention's input, so only the chosen tokens are projected again."""
+        """Records the next layer's activations. q, k and v come from projecting ``attn_in`` at the chosen tokens."""
         chosen = self._chosen(activations)
         for space, layers in self.found.items():
             if space == source:
@@ -79,14 +79,14 @@ class ActivationRecorder:
         self.found[space][index] = self._chosen(activations_in(*arguments))[..., columns]
 
     def stacked(self) -> dict[str, Tensor]:
-        """float32 ``[tokens, layers, heads, width]``."""
+        """The recorded activations of each space, as float32 ``[tokens, layers, heads, width]``."""
         stacks = {s: torch.stack([y.to(ys[0].device, torch.float32) for y in ys], 1) for s, ys in self.found.items()}
         stacks = {s: stack if s in LAYER_SPACES else all_heads(stack, self._mesh, 2) for s, stack in stacks.items()}
         return {space: stack.view(len(stack), *self._geometry.shape(space)) for space, stack in stacks.items()}
 
 
 def existing_heads(decoder: Decoder, space: str) -> Tensor:
-    """bool ``[layers, heads]``. In a hybrid model some layers have no attention, or have fewer heads than others."""
+    """Which heads exist, as bool ``[layers, heads]``. A hybrid model's layers may have fewer, or none."""
     layers, heads, _ = decoder.disco_state.geometry.shape(space)
     if not decoder.disco_state.why_general:
         return torch.ones(layers, heads, dtype=torch.bool, device="cpu")

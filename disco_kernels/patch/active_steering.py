@@ -57,7 +57,7 @@ class ActiveSteering:
             self._describe()
 
     def _make_room(self) -> None:
-        """A slot for each row, since a CUDA graph's table cannot grow. That is little beside a batch's KV cache."""
+        """Grows the table to a slot for each row, since it cannot grow once a CUDA graph has captured it."""
         if self.table.device.type == "cuda" and self.table.capacity < self.table.offsets.rows and not self.captured:
             with self._writing:
                 table = self.table
@@ -79,7 +79,7 @@ class ActiveSteering:
                 self.origin.steered_from = torch.tensor(min(self.starts), device=self.table.device)
 
     def check_batch(self, batch: int, repeats: bool) -> None:
-        """With ``repeats``, each row may have become several neighbouring rows."""
+        """Raises unless the batch fits the steering's rows. With ``repeats``, as for beams, a multiple of them does."""
         if self.rows > 1 and (batch % self.rows if repeats else batch != self.rows):
             raise ValueError(f"the steering has {self.rows} rows, one for each prompt, but the batch has {batch}")
 
@@ -118,7 +118,7 @@ class ActiveSteering:
         return self.table.steered()
 
     def for_rows(self, rows: np.ndarray) -> "ActiveSteering":
-        """A block that steers a batch of those rows."""
+        """A new ``ActiveSteering`` for a batch made of those rows."""
         starts = np.array(self.starts)[rows] if len(self.starts) > 1 else self.starts
         return ActiveSteering(self.table.offsets.of_rows(rows.tolist()), starts, self.table.device, self.table.dtype)
 
@@ -159,12 +159,12 @@ class ActiveSteering:
 
 
 def offsets_of(active: ActiveSteering | None) -> Offsets | None:
-    """A new object after every change of steering."""
+    """The offsets now in force. Every change makes a new object, so ``is`` tells whether the steering has changed."""
     return None if active is None else active.table.offsets
 
 
 class RowPlan(NamedTuple):
-    """How a block steers some sequences, for code that runs the layers itself."""
+    """The offset tables, and each sequence's slot and start, for code that runs the layers itself."""
 
     offsets: Offsets | None
     tables: dict[str, Tensor]
@@ -173,7 +173,7 @@ class RowPlan(NamedTuple):
 
     @classmethod
     def of(cls, active: ActiveSteering | None, rows: np.ndarray) -> "RowPlan":
-        """``rows`` is each sequence's row in the block, and does not matter where the block has just one."""
+        """The plan for sequences that get those ``rows`` of ``active``. If it has just one row, all get that one."""
         if active is None:
             return cls(None, {}, np.zeros_like(rows), np.zeros_like(rows))
         table, starts = active.table, np.array(active.starts)

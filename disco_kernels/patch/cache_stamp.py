@@ -16,7 +16,7 @@ NEVER = 2**62
 
 
 class Origin:
-    """One for each block. Values are tensors, so that compiled code does not depend on them."""
+    """Identifies a steer block in its stamps. Values are tensors, so that compiled code does not depend on them."""
 
     def __init__(self, device: torch.device) -> None:
         self.users = 0  # the block itself, and calls that began in it
@@ -26,7 +26,7 @@ class Origin:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """After its last user, an unpatched model can write to its caches unseen, so it notes what they hold."""
+        """Counts a user of the block. When the last leaves, its caches are sampled, since later writes go unseen."""
         with LOCK:
             self.users += 1
         try:
@@ -82,7 +82,7 @@ class Stamp:
 
 
 def _sample(cache: Any) -> Tensor | None:
-    """From the deepest layer that keeps every token, whose values depend on the steering of all before it."""
+    """A number for each cached token, from the deepest layer that keeps all: it shows the most of the steering."""
     filled = [layer for layer in cache.layers if isinstance(getattr(layer, "values", None), Tensor)]
     layers = [layer for layer in filled if not layer.is_sliding] or filled
     values = layers[-1].values if layers else None

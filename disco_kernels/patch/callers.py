@@ -59,12 +59,12 @@ class Entry:
     active: ActiveSteering | None
     shared: bool = False  # whether it also steers callers that have none
     repeats: bool = False  # inside `generate`, which repeats rows for beams
-    generator: FrameType | None = None  # one that holds it across yields, and may resume in any thread
+    generator: FrameType | None = None  # a generator that holds the entry across yields, in any thread
     missed_rows: MissedRows = field(default_factory=MissedRows)
     number: int = field(default_factory=_NUMBERS.__next__)
     owner: tuple[threading.Thread, Any] = field(default_factory=caller)
     replaces: tuple[int, ...] = ()  # the entries of the same caller that it lies inside
-    within: Entry | None = None  # that of the generator that was running when it began
+    within: Entry | None = None  # the entry of the generator that was running when this one began
 
 
 class Callers:
@@ -76,7 +76,7 @@ class Callers:
 
     @contextlib.contextmanager
     def enter(self, entry: Entry) -> Iterator[None]:
-        """Each change is one step, since the garbage collector may close a generator's block between any two."""
+        """Opens an entry. Each change is atomic: the garbage collector may close a generator's block at any time."""
         entry.within = self._running_generator()
         entry.replaces = tuple(each.number for each in self._inherited() if each.owner == entry.owner)
         _OWN.set((*(number for number in _OWN.get() if number in _OPEN), entry.number))
@@ -107,7 +107,7 @@ class Callers:
         return None if frame is None else held[frame]
 
     def own(self) -> Entry | None:
-        """The innermost that the caller has opened or inherited. A generator takes its own along when it yields."""
+        """The innermost entry that the caller has opened or inherited, less those of its paused generators."""
         running = self._running_generator()
         for entry in self._inherited():
             if entry.generator is None or entry.owner != caller():
@@ -125,7 +125,7 @@ class Callers:
         return None
 
     def _find(self) -> Entry | str | None:
-        """A string says why there is no answer."""
+        """The entry that applies to the caller, or None; or an error message if several could."""
         if (own := self.own()) is not None:
             return own
         shared = [entry for entry in self._open.copy().values() if entry.shared]

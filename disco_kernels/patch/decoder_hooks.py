@@ -31,7 +31,7 @@ _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_ARGUMENT, "i
 
 @dataclass(eq=False)
 class CallersPass(ForwardPass):
-    """A pass keeps the steering that it began with, and the patch, whatever other threads do meanwhile."""
+    """A forward pass that keeps its steering, and keeps the model patched, whatever other threads do meanwhile."""
 
     entry: Entry | None = None
     hold: Hold | None = None
@@ -132,7 +132,7 @@ def select_for_pass(
 
 
 def held_state(module: Any) -> tuple[PatchState | None, Hold | None]:
-    """Waits for any patching or unpatching that is under way."""
+    """The module's patch state and a ``Hold`` on it, after any patching or unpatching under way has finished."""
     if torch.compiler.is_compiling():
         return getattr(module, "disco_state", None), None
     with LOCK:
@@ -141,7 +141,7 @@ def held_state(module: Any) -> tuple[PatchState | None, Hold | None]:
 
 
 def entry_of_layer(state: PatchState) -> Entry | None:
-    """For a layer that was handed no pass. If its decoder was called before it was patched, it stays unsteered."""
+    """The entry for a layer that got no ``ForwardPass``. None if its decoder's call began before the patch."""
     if torch.compiler.is_compiling() or state.callers.own() is not None:
         return state.callers.current()
     frame = inspect.currentframe()
@@ -209,7 +209,7 @@ def _checkpoints(decoder: Decoder) -> bool:
 
 
 def _honours_packing(decoder: Decoder, kwargs: dict[str, Any]) -> bool:
-    """Transformers reads restarting positions as packed sequences when it keeps no cache, or under FlashAttention."""
+    """Whether Transformers reads restarting positions as packed sequences: with no cache, or under FlashAttention."""
     use_cache = decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
     return not use_cache or _checkpoints(decoder) or "flash" in attention_name(decoder.config)
 

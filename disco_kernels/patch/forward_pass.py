@@ -15,7 +15,7 @@ from .activations import ActivationRecorder
 from .key_layout import Keys
 from .layer_ops import LayerOps
 
-KEYWORD = "disco_pass"  # under which the decoder hands it to its layers
+KEYWORD = "disco_pass"  # the keyword under which the decoder hands the pass to its layers
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class ForwardPass:
         return x
 
     def at(self, space: str, layer: int, x: Tensor) -> Tensor:
-        """``x`` as it leaves a space."""
+        """``x`` with a space's offsets added, and recorded if that space is being read."""
         if space in self.tables:
             x = self.steer(space, layer, x)
         return x if self.recorder is None else self.read(space, x)
@@ -71,7 +71,7 @@ class ForwardPass:
         return Epilogue(head_dim, *self._halves(cos, sin, head_dim // 2), (q, k, v), slots)
 
     def _halves(self, cos: Tensor, sin: Tensor, half: int) -> tuple[Tensor, Tensor]:
-        """Transformers repeats each angle. Layers mostly share their tables, so the views are kept."""
+        """The first half of ``cos`` and ``sin``, which Transformers repeats. The views are kept for the next layer."""
         if torch.is_grad_enabled() or torch.compiler.is_compiling():  # a layer may be run again, in another graph
             return cos.narrow(-1, 0, half), sin.narrow(-1, 0, half)
         if self._angles is None or self._angles[0] is not cos or self._angles[1] is not sin:

@@ -59,7 +59,7 @@ def install(model: nn.Module, decoder: Decoder, state: PatchState) -> None:
 
 
 def _compare_replacements(decoder: Decoder, family: Family, state: PatchState) -> None:
-    """Done now, because a forward pass may be compiled or captured, and then cannot look at code or at values."""
+    """Compares any replaced code with the stock code now, because a compiled or captured pass cannot do so."""
     home = home_of(decoder)
     state.foreign_rope = not rotates_as_stock(family, state.geometry.head_dim, *home)
     for module in decoder.modules():
@@ -89,7 +89,7 @@ def _is_stock(module: Any, cls: Any) -> bool:
 
 
 def check_reachable(decoder: Decoder, spaces: Iterable[str]) -> None:
-    """The spaces outside attention need our own layer, which a patched model has only in place of a stock one."""
+    """Raises if a space outside attention is asked for and some layer does not run our ``forward``."""
     family = family_of(decoder)
     for space in set(spaces) & set(OUTER_SPACES):
         for index, layer in enumerate(decoder.layers):

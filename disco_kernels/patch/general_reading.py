@@ -46,7 +46,7 @@ class _Finished(Exception):
 
 @contextlib.contextmanager
 def without_logits(decoder: Decoder) -> Iterator[None]:
-    """Enter it after ``reading``. ``logits_to_keep`` would not do: with it, some models skip tokens in their layers."""
+    """Ends the pass after the last layer, since ``logits_to_keep`` may skip tokens. Enter it after ``reading``."""
 
     def stop(*arguments: Any) -> None:
         raise _Finished
@@ -59,7 +59,7 @@ def without_logits(decoder: Decoder) -> Iterator[None]:
 def recording_with_hooks(
     decoder: Decoder, spaces: Sequence[str], batch: int, at: tuple[Tensor, Tensor]
 ) -> Iterator[dict[str, Tensor]]:
-    """The general route's ``stacked``, which the pass fills in. A head that a layer lacks keeps its zeros."""
+    """Yields ``[tokens, layers, heads, width]`` by space, for the pass to fill. A head that a layer lacks stays 0."""
     geometry, (device, _) = decoder.disco_state.geometry, home_of(decoder)
     found = {
         space: torch.zeros(len(at[0]), *geometry.shape(space), dtype=torch.float32, device=device) for space in spaces

@@ -40,7 +40,7 @@ class _Pass:
 
 
 class _Passes(threading.local):
-    """A model may not hand unknown arguments on to its layers, so the pass under way is kept with the thread."""
+    """This thread's passes under way. They are kept here because a model may not hand keywords on to its layers."""
 
     def __init__(self) -> None:
         self.open: dict[PatchState, _Pass] = {}
@@ -148,7 +148,7 @@ def _all_rows(state: PatchState, tables: Mapping[str, Tensor]) -> Rows:
 
 
 def _counts_tokens(cache: Any) -> bool:
-    """A recurrent model's state may not."""
+    """Whether a cache can say how many tokens it holds. A recurrent model's state may not."""
     try:
         return isinstance(cache, Cache) and hasattr(cache, "layers") and cache.get_seq_length() is not None
     except ValueError:
@@ -161,7 +161,7 @@ def install(model: nn.Module, decoder: Decoder, state: PatchState) -> None:
 
 
 def remove(model: nn.Module, decoder: Decoder) -> None:
-    """If another library has wrapped our ``forward`` since, that stays, and ours only passes calls on."""
+    """Restores the decoder's ``forward``. If another library has wrapped ours since, ours stays and passes calls on."""
     if isinstance(forward := vars(decoder).get("forward"), _Forward):
         if forward.replaced is None:
             del vars(decoder)["forward"]
@@ -170,7 +170,7 @@ def remove(model: nn.Module, decoder: Decoder) -> None:
 
 
 def reach(decoder: Decoder, spaces: Iterable[str], others: Iterable[str]) -> None:
-    """Hooks cost time, so a space gets its own only when it is first needed."""
+    """Hooks ``spaces``, and any reachable ``others``. Hooks cost time, so a space gets them only when it is needed."""
     anatomy, state, spaces = anatomy_of(decoder), decoder.disco_state, list(spaces)
     anatomy.require(spaces)
     with LOCK:

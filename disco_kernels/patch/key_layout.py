@@ -23,7 +23,7 @@ class Keys(NamedTuple):
 def keys_by_layer(
     cache: Any, layers: Sequence[int], tokens: int, real: Tensor | None, device: torch.device, backend: str
 ) -> list[Keys]:
-    """For each of the cache's ``layers``, before any is updated. ``real`` is false for padding."""
+    """The ``Keys`` of each of ``layers``. Call it before the cache is updated. ``real`` is false for padding."""
     # One wait for the GPU is worth a faster prefill, but not worth stalling a decode step.
     if real is not None and not is_recording(device) and (tokens > 1 or real.is_cpu) and real.all():
         real = None

@@ -53,7 +53,7 @@ class SteeredLayer(nn.Module):
         current: ForwardPass,
         layer_ops: LayerOps,
     ) -> tuple[Tensor, Tensor]:
-        """From the stream and its norm ``x`` to the next layer's. Each sum is one kernel with the norm after it.
+        """Runs the layer on the stream and its norm ``x``. Returns the new stream, and ``next_norm`` of it.
 
         ``attend`` takes both, and returns the stream of the tokens that go on, and attention's output for them.
         """

@@ -29,7 +29,7 @@ class LayerOps(NamedTuple):
         return parameters_for(modules, x)
 
     def split_weights(self, module: Any, x: Tensor, sizes: int | list[int]) -> tuple[Any, Any] | None:
-        """The same for one layer that does the work of several, as views."""
+        """Like ``weights``, for a fused layer such as ``qkv_proj``: its weight and bias, split into ``sizes``."""
         if (found := self.weights((module,), x)) is None:
             return None
         (weight,), (bias,) = found
@@ -73,7 +73,7 @@ class LayerOps(NamedTuple):
         return self.linear(parts["down_proj"], hidden)
 
     def normed(self, module: Any, x: Tensor) -> Tensor:
-        """``module`` is None where a family has no norm."""
+        """``module(x)``, by a kernel where possible. ``module`` is None where a family has no norm."""
         if module is None:
             return x
         norm = None if is_compiling() else self.norm(module, x)

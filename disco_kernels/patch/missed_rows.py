@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class MissedRows:
-    """A tally over forward passes. It stays on the device until the report, so that no pass waits for it."""
+    """Counts unsteered rows over forward passes. The count stays on the device, so that no pass waits for it."""
 
     def __init__(self) -> None:
         self._missed: Any = 0

@@ -37,7 +37,7 @@ def machine_obstacles(backend: str, device: torch.device, dtype: torch.dtype) ->
 
 
 def warn_once(decoder: Decoder, obstacles: Iterable[Obstacle | None]) -> None:
-    """Once for each model and cause. A user who has named a backend has chosen the path.
+    """Warns of obstacles, once for each model and cause, unless the user has named a backend.
 
     A family with no fused description has lost nothing, since it never had a faster path.
     """

@@ -35,7 +35,7 @@ class SteeredProjection(nn.Module):
         return (*self._norm_and_rotate(q, k, epilogue, layer_ops), v) if self.family.head_norms else (q, k, v)
 
     def project_into(self, out: Outputs, x: Tensor, epilogue: Epilogue, layer_ops: LayerOps) -> None:
-        """The same with no gradients, straight into a cache."""
+        """Like ``project``, but with no gradients, and writes into ``out``, whose k and v may be a cache."""
         if self.family.wide_norms:
             qkv_routes.steer_and_rotate_into(out, *self._normed_wide(x, epilogue, layer_ops), layer_ops.backend)
             return

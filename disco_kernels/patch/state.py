@@ -23,14 +23,14 @@ class PatchState:
     borrowers: int = 0
     callers: Callers = field(default_factory=Callers)
     holds: dict[int, int] = field(default_factory=dict)  # the thread of each `Hold`
-    undo: Callable[[], None] | None = None  # an unpatching that waits for them
+    undo: Callable[[], None] | None = None  # an unpatching that waits for the holds to end
     hooks: list[Any] = field(default_factory=list)
     steering_hooks: dict[Any, Any] = field(default_factory=dict)  # the general route's, by module and side
     foreign_rope: bool = False  # a library has replaced the function that rotates q and k with one that differs
 
     @property
     def active(self) -> ActiveSteering | None:
-        """The one that steers this caller."""
+        """The steering that applies to the calling thread or task, if any."""
         entry = self.callers.current()
         return None if entry is None else entry.active
 
@@ -42,7 +42,7 @@ class PatchState:
 class Hold:
     """Keeps a model patched until it is dropped, so that no thread unpatches it under another's forward pass.
 
-    It goes by its lifetime because no hook runs after a ``KeyboardInterrupt``.
+    It is released in ``__del__`` because no hook runs after a ``KeyboardInterrupt``.
     """
 
     def __init__(self, state: PatchState) -> None:

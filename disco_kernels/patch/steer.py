@@ -31,7 +31,7 @@ class Live:
 
 @contextlib.contextmanager
 def live_handle(model: nn.Module, active: ActiveSteering) -> Iterator[Live]:
-    """One that lets go of the model at the end, although the caller's ``as live`` still names it."""
+    """Yields a ``Live`` that lets go of the model at the end, although the caller's ``as live`` still names it."""
     live = Live(model, active)
     try:
         yield live
@@ -41,7 +41,7 @@ def live_handle(model: nn.Module, active: ActiveSteering) -> Iterator[Live]:
 
 @contextlib.contextmanager
 def entered(state: PatchState, entry: Entry) -> Iterator[Entry]:
-    """Puts the entry's block, or no steering, in place of the one around it."""
+    """Makes the entry's steering, or none, apply to this caller in place of the one around it."""
     with contextlib.nullcontext() if entry.active is None else entry.active.origin.opened(), state.callers.enter(entry):
         yield entry
 
@@ -55,7 +55,7 @@ def unsteered(model: nn.Module) -> Iterator[PatchState]:
 
 @contextlib.contextmanager
 def generating(state: PatchState, active: ActiveSteering | None) -> Iterator[None]:
-    """Keeps a call under one block, whichever begin or end in other threads, and lets its batch repeat each row."""
+    """Pins a ``generate`` call to ``active``, whatever other threads do, and lets its batch repeat each row."""
     with entered(state, Entry(active, repeats=True)) as entry:
         yield
     entry.missed_rows.report()
@@ -66,5 +66,5 @@ def state_of(model: nn.Module) -> PatchState | None:
 
 
 def active_steering_of(model: nn.Module) -> ActiveSteering | None:
-    """The block that steers this caller now."""
+    """The steering that applies to the calling thread or task, if any."""
     return None if (state := state_of(model)) is None else state.active
