@@ -63,7 +63,7 @@ MODULE_CALL: CodeType = nn.Module._call_impl.__code__  # a frame that runs it ha
 
 
 def is_transformed() -> bool:
-    """Under ``vmap``, ``torch.func`` or ``torch.jit.trace``."""
+    """Whether the code runs under ``vmap``, ``torch.func`` or ``torch.jit.trace``."""
     return _C._are_functorch_transforms_active() or _C._is_tracing()
 
 
@@ -76,7 +76,7 @@ def has_dispatch_mode() -> bool:
 
 
 def has_tracing_mode() -> bool:
-    """The dispatch modes with which a graph is built, in which tensors may have no values."""
+    """Whether a dispatch mode that builds a graph is on, so that tensors may have no values."""
     keys = _C._TorchDispatchModeKey
     return any(map(_C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)))
 
@@ -86,7 +86,7 @@ def is_functional(tensor: Tensor) -> bool:
 
 
 def is_autocast_on(device: torch.device) -> bool:
-    """``torch.is_autocast_enabled`` alone raises for a device that has no autocast, such as "meta"."""
+    """Like ``torch.is_autocast_enabled``, which raises for a device that has no autocast, such as "meta"."""
     return _C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type)
 
 
@@ -113,7 +113,7 @@ def stop_allocating_to(pool: Any) -> None:
 
 
 def torch_library_path() -> str:
-    """Opening it finds the symbols of all the libraries that PyTorch has loaded."""
+    """The path of PyTorch's extension module, through which the symbols of all its libraries can be found."""
     return _C.__file__
 
 
@@ -127,7 +127,7 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def default_store() -> Any:
-    """That of the process group which the user has started."""
+    """The store of the process group that the user has started."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -150,7 +150,7 @@ GENERATION_STEPS = (
 
 
 def attention_name(config: Any) -> str:
-    """Such as "eager" or "sdpa". It is empty for a module that was built on its own."""
+    """The attention implementation, such as "eager" or "sdpa". Empty for a module that was built on its own."""
     return config._attn_implementation or ""
 
 
@@ -159,7 +159,7 @@ def use_eager_code(config: Any) -> None:
 
 
 def pad_token(generation_config: Any) -> Any:
-    """As a tensor, once ``generate`` has prepared the call; None if there is none."""
+    """The padding token as a tensor, once ``generate`` has prepared the call; None if there is none."""
     return generation_config._pad_token_tensor
 
 
@@ -168,7 +168,7 @@ def is_hub_kernel(module: nn.Module) -> bool:
 
 
 def hub_revision(config: Any) -> str | None:
-    """Only some releases record it."""
+    """The Hub commit that the model came from. Only some releases of Transformers record it."""
     return getattr(config, "_commit_hash", None)
 
 
