@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 
 def accelerated(model: nn.Module, call: Call, options: Options) -> Any:
-    """``model`` is patched, and has any adapter or ``torch.compile`` wrapper around it."""
+    """Runs a ``generate`` call in our loop if it can. ``model`` is patched, and includes any adapter or wrapper."""
     if reason := _obstacle(model, call, options):
         _note_passing_on(reason, options)
         return call.original(*call.args, **call.kwargs)
@@ -45,7 +45,7 @@ def accelerated(model: nn.Module, call: Call, options: Options) -> Any:
 
 @torch.no_grad()
 def _obstacle(model: nn.Module, call: Call, options: Options) -> str | None:
-    """What is known before Transformers has prepared the call."""
+    """Why our loop cannot run the call, as far as that is known before Transformers has prepared it."""
     if reason := packing_obstacle(model):
         warn_once(find_decoder(model), [reason])
         return reason.cause
@@ -66,7 +66,7 @@ def _obstacle(model: nn.Module, call: Call, options: Options) -> str | None:
 
 
 def _decode(model: nn.Module, options: Options, loop: str, input_ids: Tensor, /, **prepared: Any) -> Any:
-    """A streamer has had the prompt and warnings are out, so what we cannot run goes straight to ``loop``."""
+    """Runs a prepared call in our loop, or else in Transformers' ``loop``, so that nothing is prepared twice."""
     core = unwrapped(model)
     with contextlib.ExitStack() as stack:
         try:
@@ -90,7 +90,7 @@ def _decode(model: nn.Module, options: Options, loop: str, input_ids: Tensor, /,
 
 
 def _new_hooks_check(model: nn.Module) -> Callable[[], None]:
-    """The caller's code runs between steps, and could add a hook that our loop would never call."""
+    """A check that raises if the caller's code, between steps, has added a hook that our loop would never call."""
     seen = RemovableHandle.next_id  # counts every hook that has been added to anything
 
     def check() -> None:

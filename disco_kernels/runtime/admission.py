@@ -16,7 +16,7 @@ _CPU_ROWS = 256
 
 
 class _Pool:
-    """The pages of the layers of one kind. Page 0 is the idle lanes'."""
+    """The cache pages for one kind of layer, full or sliding. Page 0 is reserved for idle batch rows."""
 
     def __init__(self, needs: np.ndarray, length: int, page_bytes: int) -> None:
         self.needs, self.page_bytes = needs, page_bytes
@@ -24,14 +24,14 @@ class _Pool:
         self.free: list[int] = []
 
     def give(self, row: int) -> None:
-        """A row that gets fewer pages than it is long goes round them."""
+        """Allocates a row's pages. If they are too few for its length, as with a sliding window, they form a ring."""
         self.table[row] = np.resize([self.free.pop() for _ in range(self.needs[row])], self.table.shape[1])
 
     def take_back(self, row: int) -> None:
         self.free.extend(self.table[row, : self.needs[row]].tolist())
 
     def slot_mapping(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Where those rows' keys at those positions are, counted through the pages."""
+        """The place of each of those keys in the flattened cache."""
         return self.table[rows, positions // PAGE] * PAGE + positions % PAGE
 
 
@@ -98,7 +98,7 @@ class Admission:
         return admitted
 
     def retire(self, done: np.ndarray) -> None:
-        """``done`` has a flag for each active row."""
+        """Frees the pages of finished rows. ``done`` has a flag for each active row."""
         for pool, row in itertools.product(self.pools, self.active[done]):
             pool.take_back(row)
         self.active = self.active[~done]

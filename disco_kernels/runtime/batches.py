@@ -20,13 +20,13 @@ class Chunk(NamedTuple):
     owners: np.ndarray  # for each token, the sequence that it came from
     positions: np.ndarray
     tokens: np.ndarray
-    rows: np.ndarray  # in the cache
+    rows: np.ndarray  # the slot mapping: each token's place in the cache
     starts: np.ndarray  # of the segments, and the end of the last
-    pages: np.ndarray  # [segments, pages]: where each segment's keys are
+    pages: np.ndarray  # the block table, [segments, pages]
     window: tuple[np.ndarray, np.ndarray] | None = None  # rows and pages for the layers with a sliding window
 
     def batch(self, plan: RowPlan, keep: np.ndarray, heads: int, cache: KeysAndValues) -> PackedBatch:
-        """``keep`` is the tokens whose outputs are wanted, and ``heads`` the number of query heads."""
+        """Uploads the chunk. ``keep`` is the tokens whose outputs are wanted, and ``heads`` counts the query heads."""
         device = cache[0][0].device
         return PackedBatch(
             upload(self.tokens, device),
@@ -56,7 +56,7 @@ class Chunk(NamedTuple):
         return layout._replace(tile_list=upload(tile_list, device, torch.int32), tile_rows=tile.rows)
 
     def _tile_list(self, group: int, rows: int) -> np.ndarray:
-        """The tiles that see the most keys go first, so that the last programs to run are short."""
+        """``Layout.tile_list``, with the tiles that see the most keys first, so that the last programs are short."""
         counts = -(-np.diff(self.starts) * group // rows)
         segment = np.repeat(np.arange(len(counts)), counts)
         tile = np.arange(len(segment)) - (np.cumsum(counts) - counts)[segment]

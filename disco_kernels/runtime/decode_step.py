@@ -1,4 +1,4 @@
-"""One decode step for some rows: a CUDA graph for each bucket of batch sizes, a CPU's recording, or a plain call."""
+"""One decode step: replayed as a CUDA graph for its batch size, replayed from a CPU's recording, or run eagerly."""
 
 import contextlib
 import itertools
@@ -71,7 +71,7 @@ class _CpuGraph:
 
     @staticmethod
     def _tensors(inputs: Inputs, batch: PackedBatch) -> list[Any]:
-        """Those that change with each step. The block table is a view of the lanes' own."""
+        """The inputs that change with each step. The block table is a view of ``DecodeStep``'s, so needs no copy."""
         angles = itertools.chain(*inputs.angles.values())
         return [
             inputs.stream,
@@ -84,7 +84,7 @@ class _CpuGraph:
 
 
 class DecodeStep:
-    """Lanes hold the rows' state in fixed buffers. An idle lane works on page 0, which no row is given.
+    """Runs decode steps from fixed buffers, in which each batch row is a *lane*. Idle lanes work on page 0.
 
     Graphs find the cache and the offsets through ``addresses``, so neither has to outlive a call.
     """
@@ -138,7 +138,7 @@ class DecodeStep:
         return self._hidden[:rows]
 
     def _record(self, decoder: PackedDecoder, rows: int, bucket: int, added: tuple[str, ...]) -> bool:
-        """Whether there is now a graph. Running a step twice, or part of one, only writes the same keys again."""
+        """Captures a graph, and says whether that worked. Running a step twice only writes the same keys again."""
 
         def run() -> Tensor:
             batch = self._batch(bucket)._replace(addresses=self._addresses, added=added)

@@ -27,7 +27,7 @@ _CLASSES: collections.Counter[type] = collections.Counter()
 
 @contextlib.contextmanager
 def wrapping_generate(model: nn.Module) -> Iterator[None]:
-    """Covers adapters around the model too, since theirs is the ``generate`` that gets handed to a thread."""
+    """Intercepts ``generate`` on the model and any adapter around it, since either's may be handed to a thread."""
     modules = [module for module in outer_modules(model) if hasattr(type(module), "generate")]
     with LOCK:
         for module in modules:
@@ -49,7 +49,7 @@ def wrapping_generate(model: nn.Module) -> Iterator[None]:
 
 
 class _Lookup:
-    """Stands on a class while one of its models is steered, because only a descriptor learns who takes an attribute.
+    """A descriptor that replaces ``generate`` on a steered model's class, to learn which thread looks it up.
 
     The class itself and its other models find the ``generate`` that they always did.
     """
@@ -93,7 +93,7 @@ class _Lookup:
 
 
 class _Taken:
-    """A module's ``generate``, with the block that it was taken in."""
+    """A module's ``generate``, bound to the steer block in which it was looked up."""
 
     __name__ = "generate"
 

@@ -49,7 +49,7 @@ def _failed_capture(decoder: PackedDecoder) -> Obstacle | None:
 
 
 def _question(decoder: PackedDecoder) -> Verdict:
-    """With the code of every module, so that one library's change does not condemn the stock model."""
+    """The key of this model's verdict. It names all modules' code, so a library's change spares the stock model."""
     parts = {part for module in decoder.decoder.modules() for part in (type(module), forward_of(module))}
     names = sorted({f"{getattr(part, '__module__', '')}.{getattr(part, '__qualname__', '')}" for part in parts})
     setting = transformers.__version__, decoder.state.backend, tuple(decoder.geometry.shape("q")), names
@@ -68,7 +68,7 @@ def _in_family(family: Family, on_gpu: bool) -> tuple[str, str] | None:
 
 
 def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
-    """A CUDA graph freezes whatever a module reads, so each module's code must be known."""
+    """Why a CUDA graph is unsafe, and a remedy. It freezes whatever a module reads, so all code must be known."""
     family, probe = decoder.family, _empty(decoder, decoder.geometry.head_dim)
     for name, module in decoder.decoder.named_modules():
         kind, forward = type(module), forward_of(module)
@@ -89,7 +89,7 @@ def _unknown_state(decoder: PackedDecoder) -> tuple[str, str] | None:
 
 
 def _called_module(decoder: PackedDecoder) -> tuple[str, str] | None:
-    """A CPU's recording holds only our own kernels, so they must stand in for every module."""
+    """Why a step cannot be recorded on a CPU, and a remedy. That needs a kernel of ours for every module."""
     layer_ops, family = decoder.layer_ops, decoder.family
     modules: list[Any] = [*decoder.decoder.layers.named_modules(prefix="layers"), ("norm", decoder.decoder.norm)]
     for name, module in modules:

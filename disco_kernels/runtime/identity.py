@@ -29,7 +29,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def digest(value: Any) -> str:
-    """Of anything that can be written as JSON."""
+    """A short hash of anything that can be written as JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=dict).encode()).hexdigest()[:16]
 
 
@@ -38,13 +38,13 @@ def tensors_digest(tensors: Iterable[Tensor]) -> str:
 
 
 def model_digest(model: Model) -> str:
-    """For a Transformers model of any family. It covers the weights that every rank holds, adapters and settings."""
+    """A hash of any Transformers model: the weights that every rank holds, its adapters and its settings."""
     checksums = [_checksum(weight) for weight in model.parameters() if not is_sharded(weight)]
     return digest([checksums, str(model.dtype), _settings(model, model.config.get_text_config(), model.modules())])
 
 
 def identify(model: Model, run: bool = False, read: Callable[[str, Tensor], Tensor] | None = None) -> Identity:
-    """With ``run`` it also holds what the model computes, which shows hooks, replaced code and offloaded weights.
+    """The model's identity. With ``run`` it includes some logits, which show hooks, replaced code and offloading.
 
     ``read`` supplies each weight of a model that is not loaded, from its name in the decoder and its empty tensor.
     """
@@ -115,7 +115,7 @@ def _checksum(weight: Tensor) -> list[str] | None:
 
 
 def _settings(model: Model, config: Any, modules: Iterable[Any]) -> dict[str, Any]:
-    """PEFT keeps in each adapted layer which adapters apply, and how strongly."""
+    """The settings that change results, with a hash of which PEFT adapters apply and how strongly."""
     adapters = [
         [each.active_adapters, each.disable_adapters, str(vars(each).get("scaling"))]
         for each in modules

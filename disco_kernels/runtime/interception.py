@@ -25,7 +25,7 @@ _UNDERSTOOD = {
 
 
 def unknown_argument(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """One that is neither a generation setting nor something that our loop knows what to do with."""
+    """The name of an argument that is neither a generation setting nor known to our loop, if there is one."""
     settings = vars(model.generation_config)
     for name, value in (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).items():
         if value is not None and name not in _UNDERSTOOD and name not in settings:

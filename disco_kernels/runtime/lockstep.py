@@ -51,7 +51,7 @@ class Lockstep:
         return self._input_ids[:, -1] if self._rows is None else self._input_ids[self._rows, -1], ended
 
     def _whole_batch(self, scores: Tensor) -> Tensor:
-        """A tensor that the caller's code may keep. A retired row gets zeros, and what it chooses is padded over."""
+        """The scores of the whole batch, in a tensor that the caller may keep. Finished rows get zeros."""
         scores = scores.to(self._input_ids.device, copy=self._rows is None)
         if self._rows is None:
             return scores

@@ -15,11 +15,11 @@ def free_bytes(device: torch.device) -> int:
 
 
 def tokens_at_once(device: torch.device) -> int:
-    """Enough for a GPU's products to reach full speed; on a CPU, few enough for activations to stay in its cache."""
+    """How many tokens to run together: enough to keep a GPU busy, or few enough to stay in a CPU's cache."""
     return 8192 if device.type == "cuda" else 1024
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Through pinned memory, so that the host does not wait for the work already queued."""
+    """Copies values to the device through pinned memory, so that the host does not wait for queued work."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -38,12 +38,12 @@ class Window(NamedTuple):
 
 
 class PackedBatch(NamedTuple):
-    """Tensors have one entry for each token."""
+    """Tokens laid end to end with no padding, and where their keys go. Most tensors have an entry for each token."""
 
     tokens: Tensor
     positions: Tensor
     slots: Tensor | None
-    slot_mapping: Tensor  # where its key and value go, counted through the pages
+    slot_mapping: Tensor  # where each token's key and value go in the flattened cache
     layout: Layout  # with no cu_seqlens_q, every token is a sequence of its own
     keep: Tensor | None = None  # the tokens whose outputs are wanted, if not all
     addresses: Tensor | None = None  # int64 [layers, ADDRESSES]: see `addresses_of`
@@ -70,7 +70,7 @@ class Inputs(NamedTuple):
 
 
 class _PackedPass(ForwardPass):
-    """Owns its tensors, so it may change them in place."""
+    """The packed decoder's forward pass. It owns its tensors, so it may change them in place."""
 
     def __init__(
         self, batch: PackedBatch, tables: Mapping[str, Tensor], recorder: ActivationRecorder | None, backend: str
@@ -88,7 +88,7 @@ class _PackedPass(ForwardPass):
         return x
 
     def at(self, space: str, layer: int, x: Tensor) -> Tensor:
-        """A graph's spaces are not among the tables."""
+        """Also steers the spaces that a CUDA graph finds by address, which are not in ``tables``."""
         return (
             self.read(space, self.steer(space, layer, x)) if space in self._batch.added else super().at(space, layer, x)
         )
@@ -104,14 +104,14 @@ class _PackedPass(ForwardPass):
         return stream, layer_ops.add_norm(stream, update, before, after)
 
     def narrow(self, x: Tensor) -> Tensor:
-        """From here on the pass has only the tokens whose outputs are wanted."""
+        """Keeps only the tokens whose outputs are wanted, in ``x`` and for the rest of the pass."""
         if self._keep is not None:
             self.slots, self._keep = None if self.slots is None else self.slots[:, self._keep], None
         return x if self._batch.keep is None else x[:, self._batch.keep]
 
 
 class PackedDecoder:
-    """For a patched model that has just been found to have no ``packing_obstacle``, under ``no_grad``."""
+    """Runs a patched model's layers on a ``PackedBatch``. It needs ``no_grad``, and no ``packing_obstacle``."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrapped(model)
@@ -127,7 +127,7 @@ class PackedDecoder:
 
     @property
     def bytes_per_key(self) -> int:
-        """In one layer's cache, with its value."""
+        """The bytes that one token's key and value take in one layer's cache."""
         return 2 * self.geometry.kv_heads * self.geometry.head_dim * self.dtype.itemsize
 
     def new_cache(self, pages: int, page: int, window_pages: int | None = None) -> list[tuple[Tensor, Tensor]]:
@@ -211,11 +211,11 @@ class PackedDecoder:
         return x[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32 ``[tokens, vocabulary]``."""
+        """The logits of final hidden states, as float32 ``[tokens, vocabulary]``."""
         return finish_logits(self.layer_ops.linear(self.model.lm_head, hidden).float(), self._tail)
 
     def log_probabilities(self, hidden: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        """Of each of ``tokens``, after the hidden state in its entry of ``rows``."""
+        """The log-probability of each ``tokens[i]`` after the state ``hidden[rows[i]]``."""
         if self._head is None:
             return self.logits(hidden).log_softmax(-1)[rows, tokens]
         backend = self.state.backend if self.state.backend in vocabulary.BACKENDS else "auto"

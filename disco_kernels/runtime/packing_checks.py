@@ -106,7 +106,7 @@ def _in_code(model: nn.Module, decoder: Decoder, family: Family) -> tuple[str, s
 
 
 def _is_replaced(module: nn.Module, family: Family) -> bool:
-    """A class that the packed decoder does not know is called in any case, so its own forward may be anything."""
+    """Whether a module's ``forward`` was replaced. An unknown class is called as it is, so its own does not count."""
     kind, forward = type(module), forward_of(module)
     if forward is not kind.forward:
         return uncompiled(module) is module  # torch.compile's wrapper

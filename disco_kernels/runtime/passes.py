@@ -46,9 +46,9 @@ def run(
     spaces: Sequence[str],
     active: ActiveSteering | None,
 ) -> Generator[Piece, None, None]:
-    """The tokens wanted are each sequence's from ``firsts`` on. ``rows`` says which row of ``active`` it gets.
+    """Yields results for each sequence's tokens from ``firsts`` on. ``rows`` says which row of ``active`` each gets.
 
-    The results are those of the block as it is now, whenever and in whichever thread they are read.
+    The results are those of the steering as it is now, whenever and in whichever thread they are read.
     """
     if active is not None and active.start is not None:
         lengths = np.array([len(sequence) for sequence in sequences])
@@ -111,7 +111,7 @@ def _from_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
 def _padded(
     model: Model, sequences: Sequence[Sequence[int]], firsts: Sequence[int], rows: np.ndarray, spaces: Sequence[str]
 ) -> Generator[Piece, None, None]:
-    """Through the model's own ``forward``: like lengths together, padded on the right, where no real token looks."""
+    """Runs the model's own ``forward`` on batches of like lengths, padded on the right, where no real token looks."""
     decoder = find_decoder(model)
     state, (device, _) = decoder.disco_state, home_of(decoder)
     counts = np.array([len(sequence) - first for sequence, first in zip(sequences, firsts, strict=True)])

@@ -23,7 +23,7 @@ RowProcessor = Callable[[Tensor, Tensor, np.ndarray, Tensor], Tensor]
 
 
 def by_row(processors: Any, input_ids: Tensor, model: Model) -> list[RowProcessor] | None:
-    """None if one of them has to see the whole batch in step."""
+    """The processors, adapted to take any rows. None if one of them has to see the whole batch at every step."""
     adapted = []
     for processor in processors:
         if (each := _adapt(processor, input_ids, model)) is None:

@@ -35,7 +35,7 @@ class Request:
     stopping_criteria: Any
     row_processors: list[RowProcessor] | None  # the same processors, if each can take rows at different steps
     streamer: Any
-    cache: Any  # an empty one of Transformers', if the caller is to get it back filled
+    cache: Any  # an empty Transformers cache, if the caller is to get it back filled
     lockstep: bool  # whether each step is shown to the caller's code or kept for it
 
     @property
@@ -63,7 +63,7 @@ def read_request(
     streamer: Any = None,
     **inputs: Any,
 ) -> Request:
-    """From ``input_ids`` on, these are the arguments of Transformers' ``_sample``."""
+    """Makes a ``Request`` from the arguments of Transformers' ``_sample``, or raises ``NotAccelerated``."""
     config = generation_config
     cache = cache_in(inputs) if config.return_dict_in_generate else None
     _check_settings(config, cache, synced_gpus)

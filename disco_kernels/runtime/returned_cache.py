@@ -11,7 +11,7 @@ from .packed_decoder import PackedDecoder
 def move_into(
     cache: Any, paged: list[tuple[Tensor, Tensor]], slot_mapping: list[Tensor], decoder: PackedDecoder
 ) -> None:
-    """``paged`` is emptied, so only one layer is held twice.
+    """Moves keys and values from ``paged`` into ``cache`` a layer at a time, so that only one layer is held twice.
 
     ``slot_mapping`` says where ``[rows, tokens]`` are: first in the layers that keep every token, then in
     any with a sliding window.

@@ -32,7 +32,7 @@ class Scheduler:
         self._read_steering()
 
     def run(self, before_step: Callable[[], None], advance: Callable[[int], object] | None = None) -> Any:
-        """``advance`` receives the number of tokens that no longer need making."""
+        """Generates until every row has ended. ``advance`` is told how many tokens each step has made or saved."""
         while self._admission.waiting or len(self._admission.active):
             before_step()
             count, ended = self._make_tokens()
@@ -43,7 +43,7 @@ class Scheduler:
         return self._finish()
 
     def _make_tokens(self) -> tuple[int, list[int]]:
-        """One for each active row. Returns their number, and the places of the rows that have stopped."""
+        """Makes a token for each active row. Returns their number, and the places of the rows that have stopped."""
         if not self._plan.is_current(self._decoder.state.active):
             self._read_steering()
         tokens, ended = self._transcript.extend(self._decoder.logits(self._forward()))
@@ -61,7 +61,7 @@ class Scheduler:
         return result
 
     def missed_rows(self) -> int:
-        """How many ended before their start. A row's last token is made but never read."""
+        """How many rows ended before their ``start``. A row's last token is made but never read."""
         return int((self._lengths + self._transcript.made - 1 <= self._plan.starts).sum())
 
     def _read_steering(self) -> None:
@@ -133,7 +133,7 @@ class Scheduler:
         return int(left[done].sum())
 
     def _stream(self) -> None:
-        """A streamer takes a token of every row at a time, so it waits for the row that is furthest behind."""
+        """Streams the tokens that every row has made, since a streamer takes one from each row at a time."""
         if (streamer := self._request.streamer) is None:
             return
         made = self._transcript.made
@@ -143,7 +143,7 @@ class Scheduler:
         self._streamed = ready
 
     def _fill_returned_cache(self) -> None:
-        """With every token but the last, which no step has been fed. No row's pages have been given to another."""
+        """Fills the caller's cache with every token but the last, which no step was fed. No page has been reused."""
         width, rows = self._prompts.shape[1], np.arange(len(self._lengths))[:, None]
         positions = np.arange(width + self._transcript.made[0] - 1) - (width - self._lengths[rows])
         # Padding is masked out but must be finite, so it repeats the row's first token.

@@ -48,7 +48,7 @@ def steer(
 def steer_privately(
     model: nn.Module, steering: Steering | Sequence[Steering | None], *, start: Start = 0, **strengths: Strength
 ) -> contextlib.AbstractContextManager[None]:
-    """For the library's own calls: a block that other threads never notice."""
+    """Like ``steer``, for the library's own calls: other threads never get this steering."""
     return _inside(model, Entry(_activate(model, steering, start, strengths)))
 
 

@@ -14,7 +14,7 @@ EosCheck = Callable[[np.ndarray, Tensor, Tensor], list[int]]
 
 
 def steps_between_checks(device: torch.device) -> int:
-    """A GPU's rows are checked for an EOS now and then, one step late, so that it always has work queued."""
+    """How often to look for an EOS. A GPU is checked now and then, a step late, so that it always has work queued."""
     return 4 if device.type == "cuda" else 1
 
 

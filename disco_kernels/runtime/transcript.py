@@ -13,7 +13,7 @@ from .stopping import eos_check
 
 
 class Transcript:
-    """Rows may begin and end at any step. ``Lockstep`` has the same methods, for calls that forbid that."""
+    """Chooses and keeps the tokens of rows that begin and end at any step. ``Lockstep`` has the same methods."""
 
     def __init__(self, request: Request, device: torch.device) -> None:
         assert request.row_processors is not None
@@ -39,7 +39,7 @@ class Transcript:
         self._rows, self._places = upload(active, self._device), upload(self._next_places(active), self._device)
 
     def _next_places(self, rows: np.ndarray) -> np.ndarray:
-        """Counted through all rows' tokens."""
+        """Where those rows' next tokens go in the flattened token buffer."""
         return rows * self._tokens.shape[1] + self._width + self.made[rows]
 
     def extend(self, scores: Tensor) -> tuple[Tensor, list[int]]:
@@ -54,7 +54,7 @@ class Transcript:
         return chosen, self._eos_check(self._active, self._rows, chosen)
 
     def _sample(self, scores: Tensor) -> Tensor:
-        """The race that ``torch.multinomial`` runs, with its draws, so that a seed gives ``model.generate``'s text."""
+        """Samples with ``torch.multinomial``'s method and draws, so that a seed gives ``model.generate``'s text."""
         probabilities = scores.softmax(-1)
         self._not_finite.view(-1).index_copy_(0, self._places, probabilities[:, 0].isnan())
         noise = scores.new_empty(len(self.made) if self._in_step else len(scores), scores.shape[1]).exponential_()
@@ -85,7 +85,7 @@ class Transcript:
 
 
 def argmax(scores: Tensor) -> Tensor:
-    """Of each row. NumPy's has vector instructions, which PyTorch's lacks, and breaks ties the same way."""
+    """Each row's argmax. On a CPU, NumPy's is vectorised where PyTorch's is not, and breaks ties the same way."""
     if scores.device.type == "cpu" and scores.dtype == torch.float32:
         return torch.from_numpy(scores.numpy().argmax(-1))
     return scores.argmax(-1)
