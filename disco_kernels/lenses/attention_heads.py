@@ -75,5 +75,5 @@ def head_writes(model: Model, vectors: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unit(x: Tensor) -> Tensor:
-    """So that neither a norm's epsilon nor a 16-bit range depends on a vector's length."""
+    """Scales to a root mean square of 1, so that a vector's length meets neither an epsilon nor a 16-bit limit."""
     return nn.functional.normalize(x, dim=-1, eps=1e-30) * x.shape[-1] ** 0.5

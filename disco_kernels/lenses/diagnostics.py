@@ -19,7 +19,7 @@ from .normed import NormedLens, unembedding_norms
 
 @dataclass(frozen=True, eq=False)
 class Diagnostics:
-    """Layers are counted as in a ``Reading``, with the embeddings first.
+    """The results of ``diagnose``. Layers are counted as in a ``Reading``, with the embeddings first.
 
     Attributes:
         tokens: How many were read.
@@ -100,7 +100,7 @@ def _by_name(lenses: Sequence[Lens] | Mapping[str, Lens], decoder: Decoder) -> d
 
 
 class _Moments:
-    """In float64, since a rogue dimension's variance can be a million times the others'."""
+    """Sums for each layer's covariance, in float64: a rogue dimension's variance can be a million times the rest."""
 
     def __init__(self, entries: int, hidden: int, device: torch.device) -> None:
         device = device if device.type == "cuda" else torch.device("cpu")
@@ -115,7 +115,7 @@ class _Moments:
             products.addmm_(x.T, x)
 
     def similarities(self, remove: int) -> tuple[Tensor, Tensor]:
-        """Uses the moments up."""
+        """Cosines between layers' covariances, with and without the top components. It overwrites the sums."""
         scatter = self._products.baddbmm_(self._sums[:, :, None], self._sums[:, None], alpha=-1 / self._count)
         whole = _cosines(scatter)
         for matrix in scatter if remove else []:

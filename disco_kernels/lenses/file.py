@@ -41,7 +41,7 @@ def write(
 
 
 def read(path: Path, model: Model, identity: Identity | None) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Refuses a file for another shape of model; or, given the model's identity, for another model."""
+    """A file's tensors and fields. Refuses one for another shape of model or, given ``identity``, another model."""
     geometry, (tensors, fields) = geometry_of(find_decoder(model)), FORMAT.read(path)
     try:
         made_for = Geometry(**fields["geometry"])

@@ -1,4 +1,4 @@
-"""What single heads' steering vectors do: the tokens that a value writes, and where a query turns attention."""
+"""What single heads' steering vectors do: the tokens that a value writes, and where a query moves attention."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from .inputs import checked_count, checked_tokens
 
 @dataclass(frozen=True, eq=False)
 class ValueTokens:
-    """For each head of the space, masked or not. A vector of zeros has logits of 0.
+    """The tokens that each head's vector promotes and suppresses, masked or not. A zero vector has logits of 0.
 
     Attributes:
         promoted, suppressed: Token ids ``[layers, heads, top_k]``, the strongest first.

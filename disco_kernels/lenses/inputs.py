@@ -10,7 +10,7 @@ from ..models.decoder import context_of
 
 
 def checked_tokens(config: Any, input_ids: Any, attention_mask: Any = None) -> tuple[Tensor, Tensor | None]:
-    """Both as ``[batch, tokens]``; one prompt may come without the batch."""
+    """The ids and the mask, checked, as ``[batch, tokens]``. One prompt may come without the batch dimension."""
     if isinstance(input_ids, str) or hasattr(input_ids, "keys"):
         raise TypeError("a lens takes token ids: pass **tokenizer(text, return_tensors='pt')")
     ids = torch.atleast_2d(torch.as_tensor(input_ids))

@@ -74,7 +74,7 @@ class Lens:
 
     @torch.no_grad()
     def logits(self, input_ids: Any, attention_mask: Any = None, *, token_type_ids: Any = None) -> Tensor:
-        """float32 ``[layers + 1, batch, tokens, vocabulary]``; entry 0 reads the embeddings."""
+        """The lens's logits, as float32 ``[layers + 1, batch, tokens, vocabulary]``; entry 0 reads the embeddings."""
         ids, mask = checked_tokens(self.config, input_ids, attention_mask)
         unembedding = Unembedding(self.model)
         size = 4 * (self.geometry.layers + 1) * ids.numel() * len(unembedding.head.weight)

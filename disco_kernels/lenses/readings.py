@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Reading:
-    """On the CPU, in nats, with zeros at padding.
+    """What a lens read at each layer and token: on the CPU, in nats, with zeros at padding.
 
     Attributes:
         input_ids, mask: ``[batch, tokens]``; the mask is false for padding.
@@ -26,7 +26,7 @@ class Reading:
 
     @property
     def mean_kl(self) -> Tensor:
-        """``[layers + 1]``, over the real tokens."""
+        """Each entry's mean KL over the real tokens, ``[layers + 1]``."""
         return self.kl[:, self.mask].mean(1)
 
 

@@ -46,7 +46,7 @@ class Plan:
             raise ValueError(f"learning_rate must be positive and finite, not {self.learning_rate}")
 
     def rate(self, step: int) -> float:
-        """Rises over the first twentieth, and falls to nothing."""
+        """The learning rate at a step. It rises over the first twentieth of the steps, and falls to nothing."""
         return self.learning_rate * min(1.0, (step + 1) / (1 + self.steps / 20)) * (1 - step / self.steps)
 
 
@@ -63,7 +63,7 @@ class Trainer:
         self.losses: list[float] = []  # the mean KL before each step
 
     def add_gradients(self, windows: Tensor) -> Tensor:
-        """Of the KL summed over tokens and layers. Returns the mean KL."""
+        """Adds the gradients of the KL, summed over tokens and layers. Returns the mean KL."""
         lens, unembedding, head = self._lens, self._unembedding, self._unembedding.head
         total, size = torch.zeros((), device=unembedding.device), vocabulary.rows_at_once(head, _TARGET_LOGITS)
         for batch in windows.split(max(1, _TOKENS_A_PASS // windows.shape[1])):
@@ -132,7 +132,7 @@ class _Checkpoint:
             trainer.restore(tensors, found["scales"], found["losses"])
 
     def _spot_check(self, first: Tensor, recorded: float) -> None:
-        """An older file knows its model by a few weights only, so its first step is repeated."""
+        """Repeats the first step and compares its loss, because an older file knows its model by a few weights only."""
         now = float(self._trainer.add_gradients(first))
         self._trainer.forget_gradients()
         if not math.isclose(now, recorded, rel_tol=self._identity["outputs"]["tolerance"]):

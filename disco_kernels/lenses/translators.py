@@ -10,7 +10,7 @@ from ..steering import Geometry
 
 
 class Translators(NamedTuple):
-    """Each is stored as its difference from the identity."""
+    """An affine map for each entry, stored as its difference from the identity."""
 
     weight: Tensor
     bias: Tensor
@@ -32,6 +32,6 @@ class Translators(NamedTuple):
 
 
 def translated(stream: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """float16 is widened: its range is too small for the sums and the gradients."""
+    """Applies one translator. float16 is widened, since its range is too small for the sums and the gradients."""
     dtype = torch.float32 if stream.dtype == torch.float16 else stream.dtype
     return stream + linear(stream.to(dtype), weight.to(dtype), bias.to(dtype))
