@@ -32,7 +32,7 @@ def write_companions(folder: Path, source: Source, tokenizer: Any) -> None:
 
 
 def _origin(source: Source, patterns: list[str]) -> Path | None:
-    """None for a model that was made in memory, or whose folder has gone: its name is not sent to the Hub."""
+    """The model's folder. None if it was made in memory or the folder has gone: its name is not sent to the Hub."""
     if source.name and Path(source.name).is_dir():
         return Path(source.name)
     cached = _snapshot(source)
@@ -71,7 +71,7 @@ def _snapshot(source: Source) -> Path | None:
 
 
 def _goes_with(home: Path, source: Source) -> bool:
-    """A model from a subfolder, or with a resized vocabulary, may not go with the files there."""
+    """Whether the folder's files fit the model. They may not if it came from a subfolder, or has been resized."""
     if not (path := home / "config.json").is_file():
         return False
     theirs, ours = (config.get("text_config", config) for config in (json.loads(path.read_bytes()), source.config))
@@ -79,7 +79,7 @@ def _goes_with(home: Path, source: Source) -> bool:
 
 
 def _copy(home: Path, patterns: Sequence[str], folder: Path) -> None:
-    """Byte for byte, so that a server reads the tokenizer that it would have read."""
+    """Copies the matching files byte for byte, so that a server reads the tokenizer that it would have read."""
     for path in _files(home, patterns):
         (copied := folder / path.relative_to(home)).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copied)

@@ -28,7 +28,7 @@ def export(
     shard_bytes: int = 2**31,
     **strengths: float,
 ) -> Path:
-    """Writes a plain checkpoint with the offsets as attention's biases. The model is not changed.
+    """Writes an ordinary checkpoint with the offsets as attention's biases. The model is not changed.
 
     Args:
         model: A model, or its name or folder, from which one shard is held at a time. A LoRA adapter's

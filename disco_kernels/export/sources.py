@@ -26,21 +26,21 @@ _PROJECTION = re.compile(r"(?!.*vision).*layers\.(\d+)\.self_attn\.([qkvo])_proj
 
 
 class Source:
-    """``model`` may have no weights. ``sizes`` is each tensor's bytes, by its name in a checkpoint."""
+    """A model to export. ``model`` may have no weights; ``sizes`` is each tensor's bytes, by its checkpoint name."""
 
     model: Any
     name: str
     sizes: dict[str, int]
     config: dict[str, Any]
     revision: str | None = None  # its commit on the Hub, where that is known
-    adapter: str | None = None  # one that has been merged into the model
+    adapter: str | None = None  # an adapter that has been merged into the model
     tokenizer: Any = None  # that adapter's own
 
     def tensor(self, name: str) -> Tensor:
         raise NotImplementedError
 
     def identity(self) -> Identity:
-        """That of the model as Transformers would load it."""
+        """The identity of the model as Transformers would load it."""
 
         def stored(name: str, absent: Tensor) -> Tensor:
             keys = [key for key in self.sizes if f".{key}".endswith(f".{name}") and "vision" not in key]

@@ -64,7 +64,7 @@ def _bias(source: Source, name: str, added: Tensor | None) -> Tensor:
 
 
 def _check_rounding(source: Source, spaces: dict[str, Biases], changed: dict[str, Tensor]) -> None:
-    """A small offset on a large 16-bit bias is rounded away. Each is checked alone, or a larger one would hide that."""
+    """Raises if 16-bit biases would round an offset away. Each is checked alone, or a larger one would hide that."""
     names, errors = source.projections(), {}
     for place, added in total(spaces).items():
         name = f"{names[place]}.bias"
@@ -81,7 +81,7 @@ def _check_rounding(source: Source, spaces: dict[str, Biases], changed: dict[str
 
 
 def write_adapter(folder: Path, source: Source, biases: Biases) -> None:
-    """LoRA computes ``B @ A @ x + bias``, so with B = 0 it adds the bias and nothing else."""
+    """Writes the biases as a LoRA adapter. That computes ``B @ A @ x + bias``, so with B = 0 it adds only the bias."""
     decoder = find_decoder(source.model)
     names = {module: name for name, module in source.model.named_modules()}
     tensors = {}
