@@ -119,7 +119,7 @@ def _read(model: Model, prompter: Prompter, team: Team, bar: Any, pairs: Pairs, 
 
 
 def _batches(examples: Iterable[Labelled]) -> Iterator[list[Labelled]]:
-    """Tokens take far more memory than their text, so only this many examples are encoded at a time."""
+    """Splits examples into batches to encode one at a time, since tokens take far more memory than their text."""
     batch, size = [], 0
     for example in examples:
         (prompt, answer), _ = example

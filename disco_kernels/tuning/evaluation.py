@@ -127,7 +127,7 @@ def _last_turn(prompt: Prompt) -> str:
 
 
 def interval(grades: list[float]) -> tuple[float | None, float | None]:
-    """95% for the mean: Wilson's for grades of 0 and 1, and otherwise a seeded bootstrap."""
+    """A 95% confidence interval for the mean: Wilson's for grades of 0 and 1, and otherwise a seeded bootstrap."""
     count, z = len(grades), 1.959964
     if not count:
         return None, None

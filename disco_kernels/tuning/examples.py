@@ -12,7 +12,7 @@ from ..steering import Steering
 
 
 def as_pairs(pairs: Iterable[Pair], role: str, paired: bool = False) -> Pairs:
-    """``role`` names the pairs in an error."""
+    """The pairs as a checked ``Pairs``. ``role`` names them in an error."""
     try:
         checked = Pairs(pairs)
     except (TypeError, ValueError) as error:

@@ -52,7 +52,7 @@ def setup(bench: Bench, scorers: Sequence[Scorer], *sets: Pairs) -> dict[str, An
 
 
 def version_1_hashes(bench: Bench, scorers: Sequence[Scorer], *sets: Pairs) -> dict[str, str]:
-    """Those of a version 1 journal that must match. Its others change with a folder's name, or with rounding."""
+    """The hashes that a version 1 journal must match. Its others change with a folder's name, or with rounding."""
     weights = (local(weight.detach()) for weight in bench.model.parameters() if not weight.is_meta)
     return {
         "model": tensors_digest(weight.flatten()[:: weight.numel() // 64 + 1] for weight in weights),

@@ -35,7 +35,7 @@ class Team:
         self._part: int = group.rank() if self._parts > 1 else 0
 
     def shows(self, progress: bool | None) -> bool | None:
-        """Only the leader has a progress bar."""
+        """The ``progress`` argument for this rank: only the leader has a progress bar."""
         return progress if self.leads else False
 
     def share(self, items: T) -> T:
@@ -72,7 +72,7 @@ class Team:
         return list(results)
 
     def _gather(self, message: str) -> list[bytes]:
-        """Not ``all_gather_object``, which unpickles what it receives."""
+        """Every rank's message. It avoids ``all_gather_object``, which unpickles what it receives."""
         longest = torch.tensor([len(message)])
         self._group.allreduce(longest, op=dist.ReduceOp.MAX).wait()
         own = torch.frombuffer(bytearray(message.ljust(int(longest)).encode()), dtype=torch.uint8)
@@ -104,7 +104,7 @@ def team_for(model: Model, job: Callable[[], Any], distributed: bool | None) -> 
 
 
 def _all_arrive(store: Any, name: str, size: int, patience: float) -> bool:
-    """The first to decide does so for all, so no rank waits for one that has given up."""
+    """Whether all ranks reach this call in time. The first to decide does so for all, so none waits in vain."""
     while store.check([decision := f"{name}/{_CALLS[name]}"]):
         _CALLS[name] += 1
     deadline, arrived = time.monotonic() + patience, store.add(f"{decision}/arrived", 1)

@@ -14,7 +14,7 @@ _BAD_URL = (
 
 
 class Address:
-    """``url`` holds no secret. ``authorization`` is the header that carries it."""
+    """An endpoint, as a ``url`` with no secret in it and the ``authorization`` header that carries the secret."""
 
     def __init__(self, base_url: str, api_key: str | None) -> None:
         try:

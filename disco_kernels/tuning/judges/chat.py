@@ -19,7 +19,7 @@ _UNFINISHED = {
 
 
 class Chat:
-    """``body`` is each request without its message. Nothing that this returns or raises holds a secret."""
+    """Sends prompts to a server. ``body`` is a request less its message. No result or error holds a secret."""
 
     def __init__(
         self, address: Address, model: str, max_tokens: int, parameters: Mapping[str, Any], timeout: float, retries: int
@@ -37,7 +37,7 @@ class Chat:
         self._refused: set[str] = set()
 
     def ask(self, prompt: str) -> Reply:
-        """Raises RuntimeError for a failure that any other prompt would meet too."""
+        """The reply to a prompt. Raises RuntimeError for a failure that any other prompt would meet too."""
         try:
             return self._read(self._send(prompt))
         except Exception as error:  # whatever the client raises may quote the key
@@ -49,7 +49,7 @@ class Chat:
         return Reply(problem=f"the server refused the prompt: {problem}", model=self.ask(PROBE).model)
 
     def _send(self, prompt: str) -> Any:
-        """OpenAI's reasoning models refuse two of our defaults, and name them in the error."""
+        """Sends a request, and again without any default that the server refuses, as OpenAI's reasoning models do."""
         while True:
             refused = set(self._refused)  # other threads add to it
             body = {name: value for name, value in self.body.items() if name not in refused}

@@ -61,7 +61,7 @@ class LocalJudge:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Read from the model as it is now, which costs about one forward pass."""
+        """All that decides the grades, read from the model as it is now. That costs about one forward pass."""
         generation = json.loads(self._model.generation_config.to_json_string(ignore_metadata=True))
         return {
             "model": model_digest(self._model),

@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 1024  # a generated row has its own entry in the offset table
 
 
 class Bench:
-    """A result has an entry for each candidate. A candidate holds its strengths; None is the unsteered model.
+    """Runs candidate steerings at their stored strengths, with a result for each. None is the unsteered model.
 
     The chat template gets the arguments that the candidates record, overridden by ``template_arguments``.
     ``prompter`` lays prompts out with them.
@@ -60,7 +60,7 @@ class Bench:
             yield
 
     def log_probabilities(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[list[Tensor]]:
-        """Of each answer's tokens, after its prompt."""
+        """For each candidate, the log-probabilities of each answer's tokens after its prompt."""
         examples = encode(self.model, self.prompter, list(zip(prompts, answers, strict=True)))
         # Nothing predicts a sequence's first token.
         return self.token_log_probabilities([e.tokens for e in examples], [max(e.answer_start, 1) for e in examples])

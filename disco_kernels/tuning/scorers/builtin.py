@@ -20,7 +20,7 @@ Grades = Sequence[Sequence[float | None]]
 
 
 class Scorer(Protocol):
-    """A search also reads these, if they are there.
+    """Grades candidate steerings on pairs. A search also reads these attributes, if they are there.
 
     ``procedure``: "bounded" (the default), "dense" or "peak". ``bounds``: the lowest and the highest grade.
     ``margins(bench, pairs)``: finer grades, to rank by where the unsteered model is at a bound. ``settings``: JSON that
@@ -29,7 +29,7 @@ class Scorer(Protocol):
 
     @property
     def name(self) -> str:
-        """It must change whenever the scores would, because a search resumes by it."""
+        """The scorer's name. It must change whenever the scores would, because a search resumes by it."""
 
     def __call__(self, bench: Bench, pairs: Pairs) -> Grades:
         """For each of the bench's candidates, a number for each pair, or None where there is no grade."""
@@ -59,7 +59,7 @@ class Preference:
 
 
 def _wins(margins: Tensor) -> Grades:
-    """A model that has overflowed has no preference."""
+    """1 for a positive margin, else 0. None for NaN, since a model that has overflowed has no preference."""
     return [[None if margin != margin else float(margin > 0) for margin in row] for row in margins.tolist()]
 
 
@@ -163,7 +163,7 @@ def _repeats(tokens: list[int]) -> float:
 
 
 def _surprise(baseline: Bench, prompts: list[list[int]], answers: list[list[int]], chosen: list[int]) -> list[float]:
-    """A short answer is spread over eight tokens, since one unexpected word, such as "No", is no fault."""
+    """Unsteered nats a token of the chosen answers, over at least 8 tokens: one odd word, such as "No", is no fault."""
     (scores,) = baseline.token_log_probabilities(
         [prompts[i] + answers[i] for i in chosen], [len(prompts[i]) for i in chosen]
     )

@@ -136,7 +136,7 @@ def _spot_check(values: dict[Measurement, Value]) -> list[Measurement]:
 
 
 def _agree(old: Value, new: Value) -> bool:
-    """Up to rounding. A mean is None only if all is ungraded."""
+    """Whether two values are equal up to rounding. A mean is None only if all is ungraded."""
     before, now = old.mean or 0.0, new.mean or 0.0
     return old.ungraded == new.ungraded and abs(before - now) <= 1e-4 * max(1.0, abs(before))
 

@@ -14,13 +14,13 @@ T = TypeVar("T")
 
 
 class Setting(NamedTuple):
-    """Empty for the unsteered model."""
+    """The number of heads and the strength in each steered space. Empty for the unsteered model."""
 
     heads: tuple[tuple[str, int], ...] = ()
     strengths: tuple[tuple[str, float], ...] = ()
 
     def scaled(self, *factors: float) -> "Setting":
-        """By one factor, or one for each space."""
+        """A copy with its strengths multiplied by one factor, or by one for each space."""
         scaled = zip(self.strengths, factors * (len(self.strengths) // len(factors)), strict=True)
         return self._replace(strengths=tuple((space, float(f"{s * factor:.6g}")) for (space, s), factor in scaled))
 
@@ -34,7 +34,7 @@ class Ask(NamedTuple):
 
 
 class Merit(NamedTuple):
-    """Both are negated when suppressing. The margin only decides between equal scores."""
+    """How good a setting is; both parts are negated when suppressing. The margin only decides between equal scores."""
 
     score: float
     margin: float = 0.0
@@ -53,7 +53,7 @@ class Effort:
     ladder: tuple[float, ...] = (0.01, 0.05, 0.1, 0.5, 1, 5, 10, 15, 20, 30, 50, 100)
     bisections: int = 6
     grid: int = 10
-    # Of a model's heads. For LLaMA 3.1 8B these are the paper's seeds.
+    # Shares of a model's heads to try. For LLaMA 3.1 8B these are the paper's seeds.
     head_shares: tuple[float, ...] = (3 / 64, 35 / 128, 1 / 2, 3 / 4, 1)
     refinements: int = 3
     dense: tuple[float, ...] = (0.025, 0.05, 0.075, *(i / 10 for i in range(1, 41)), *(i / 5 for i in range(21, 41)))
@@ -147,7 +147,7 @@ class Search:
         return share is not None and share <= self.limit
 
     def _best(self, settings: Sequence[Setting]) -> Procedure[Found | None]:
-        """Ties go to the earlier, weaker setting. Under a limit, the winner must keep to it."""
+        """The best setting that keeps to any degradation limit. Ties go to the earlier, weaker one."""
         merits = yield from self._merits(settings)
         ranked = sorted(map(Found, settings, merits), key=lambda each: each.merit, reverse=True)
         for place, found in enumerate(ranked):

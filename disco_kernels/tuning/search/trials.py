@@ -53,7 +53,7 @@ class Trials:
         return [Value(mean(row), len(pairs) - len(row)) for row in rows]
 
     def _trusted_mean(self, name: str, setting: Setting) -> float | None:
-        """None if over half of the unsteered model's grades are lost, since the few that are left may flatter."""
+        """A setting's mean grade. None with under half the unsteered model's number of grades: a few may flatter."""
         value, count = self.values[name, setting], len(self._jobs[name][1])
         usual = self.values.get((name, Setting()), value)
         return value.mean if 2 * (count - value.ungraded) >= count - usual.ungraded else None
@@ -68,7 +68,7 @@ class Trials:
         return self._candidates[setting]
 
     def trials(self, spaces: Sequence[str]) -> list[dict[str, Any]]:
-        """Those that steered no other space."""
+        """The trials that steered no space but these."""
         names = {spaces: method for method, spaces in METHODS.items()} | {(): "unsteered"}
         trials: dict[Setting, dict[str, Any]] = {}
         for name, setting in self.used:
