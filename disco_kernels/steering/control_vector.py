@@ -1,4 +1,4 @@
-"""Control vectors: GGUF files with a direction to add to each block's output. llama.cpp has none for the first."""
+"""Control vectors: GGUF files with a direction to add to each layer's output. llama.cpp has none for the first."""
 
 import contextlib
 import re
@@ -30,7 +30,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def write(path: Path, directions: Tensor, model_hint: str, *, overwrite: bool) -> None:
-    """``directions`` is float32 ``[layers, hidden]``; the first is not stored."""
+    """Writes float32 ``directions [layers, hidden]`` as a control vector, which has no place for the first."""
     if path.is_file() and path.stat().st_size and not overwrite:
         try:
             read(path, None)
@@ -56,7 +56,7 @@ def write(path: Path, directions: Tensor, model_hint: str, *, overwrite: bool) -
 
 
 def read(path: Path, layers: int | None) -> Tensor:
-    """float32 ``[layers, hidden]``, with zeros where the file has no direction. By default its last one is the last."""
+    """A file's directions as float32 ``[layers, hidden]``, 0 where it has none. ``layers`` defaults to the file's."""
     gguf = _gguf()
     try:
         reader = gguf.GGUFReader(path)

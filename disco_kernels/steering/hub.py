@@ -9,7 +9,7 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate(source: str | os.PathLike[str], filename: str | None, revision: str | None) -> Path:
-    """A mistyped path must not be sent to the Hub, so only text that cannot well be one counts as an id."""
+    """The local file, downloaded if need be. Text that could be a mistyped path is never sent to the Hub."""
     path = Path(source)
     if path.is_dir():
         return path / (filename or _DEFAULT_FILE)
