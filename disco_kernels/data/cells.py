@@ -29,7 +29,7 @@ def unpacked(value: Any, where: str, *, is_list: bool = False) -> Any:
 
 
 def _spells_messages(text: str) -> bool:
-    """Not true of a text that only begins with some, such as a question about them."""
+    """Whether a text is a serialised conversation, and does not merely begin with one, as a question about it may."""
     if not (_OPENS_RECORDS.match(text) and (_SPEAKER.search(text) or _EXCHANGE.match(text))):
         return False
     punctuation = re.split("['\"]", re.sub(_STRING, "", text))[0]  # a quote that is left was never closed

@@ -31,7 +31,7 @@ def _answering(messages: Sequence[Message], answer: str) -> list[Message]:
 
 
 class PlainLayout:
-    """Turns are paragraphs. Subclasses write other text, which is encoded in the same way."""
+    """Lays turns out as paragraphs, with no template. Subclasses write other text, and encode it the same way."""
 
     turn_end: int | None = None
 
@@ -40,11 +40,11 @@ class PlainLayout:
         self._bos = [bos] if tokenizer(_QUESTION)["input_ids"][:1] == [bos] else []
 
     def prompts(self, prompts: Sequence[Prompt]) -> Tokens:
-        """Up to where a generated answer begins."""
+        """Each prompt's tokens, up to where a generated answer begins."""
         return self._encode([self._prompt(prompt) for prompt in prompts])
 
     def examples(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> tuple[Tokens, Tokens]:
-        """Up to each answer, and up to its end. A tokenizer may split an answer differently on its own."""
+        """The tokens up to each answer, and up to its end. A tokenizer may split an answer differently on its own."""
         texts = [self._example(prompt, answer) for prompt, answer in zip(prompts, answers, strict=True)]
         return self._encode([before for before, _ in texts]), self._encode([whole for _, whole in texts])
 
@@ -172,13 +172,13 @@ def _already_templated(action: str, text: str) -> ValueError:
 
 
 def _asks_for_thinking(arguments: Mapping[str, Any]) -> bool:
-    """Templates have their own names for it, such as ``thinking`` and ``reasoning_effort``."""
+    """Whether the arguments turn thinking on, by any name, such as ``thinking`` or ``reasoning_effort``."""
     switches = [value for name, value in arguments.items() if re.search("think|reason", name)]
     return arguments["enable_thinking"] is None or any(switches)
 
 
 def _past_thinking(generation_prompt: str, lead: str) -> str:
-    """For templates that ignore ``enable_thinking``. ``lead`` is what the template writes before a given answer."""
+    """The generation prompt with thinking closed. ``lead`` is what the template writes before a given answer."""
     if lead.startswith(generation_prompt) and lead.removeprefix(generation_prompt).strip():
         return lead.rstrip(" ")  # a space is part of the answer's first token
     if generation_prompt.rstrip().endswith("<think>"):

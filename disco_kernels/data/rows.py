@@ -44,7 +44,7 @@ def is_frame(value: Any) -> bool:
 
 
 def frame_rows(frame: Any) -> Iterator[Row]:
-    """Numbered by position, from 0. Numbers become text, as in a file."""
+    """A DataFrame's rows, numbered from 0. Numbers become text, as in a file."""
     if hasattr(frame, "itertuples"):  # pandas, which has several kinds of empty cell
         cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
         records: Iterable[Any] = (zip(frame.columns, row, strict=True) for row in cells)

@@ -19,7 +19,7 @@ _RESERVED = ("messages", "add_generation_prompt", "continue_final_message", "cha
 def checked_arguments(
     given: Mapping[str, Any] | None, recorded: Mapping[str, Any] = DEFAULT_ARGUMENTS
 ) -> dict[str, Any]:
-    """With the recorded ones and the defaults filled in, and as they will be read back from a file."""
+    """The given arguments, with the recorded ones and the defaults filled in, as a file would give them back."""
     if not isinstance(given, Mapping | None):
         raise TypeError(f"template_arguments must map names to values, not {given!r:.80}")
     try:
@@ -38,7 +38,7 @@ def checked_arguments(
 
 
 def own_arguments(arguments: Mapping[str, Any], read: Container[str]) -> dict[str, Any]:
-    """Those that are set and that a template reads. Any other but a default is an error, since it would do nothing."""
+    """The arguments that are set and that the template reads. Any other but a default is an error."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for name in given:
         if name in _RESERVED:

@@ -69,7 +69,7 @@ class Sample:
 
 
 def _pieces(texts: Texts) -> list[tuple[str, bool]]:
-    """Each with whether it ends its text."""
+    """The texts cut into pieces, each with whether it ends its text."""
     if isinstance(texts, Mapping):
         raise TypeError(f"texts must be strings or paths, not a mapping with the keys {list(texts)!r:.80}")
     if is_frame(texts):
