@@ -52,7 +52,7 @@ def flash_attn_func(
             FlashAttention, those are empty without dropout, and negative where they were dropped.
         q_offset, v_offset: ``[heads, head_dim]``, or one for each batch row. The value's has the KV heads.
         q_mask, v_mask: bool ``[heads]``, or one for each batch row: the heads that are steered.
-        rotary_cos, rotary_sin: ``[positions, rotary_dim // 2]``. They turn ``q_offset`` to the position of each
+        rotary_cos, rotary_sin: ``[positions, rotary_dim // 2]``. They rotate ``q_offset`` to the position of each
             query's own key, which equals steering before RoPE. ``q`` and ``k`` are taken as already rotated.
         backend: "auto", "triton", "flash-attn", "numba" (on a CPU) or "torch".
     """
@@ -168,7 +168,7 @@ def flash_attn_with_kvcache(
     Args:
         k_cache, v_cache: ``[rows, capacity, heads, head_dim]``, or ``[pages, page_size, heads, head_dim]``.
         k, v: New keys and values, which are written to the cache at ``cache_seqlens``.
-        rotary_cos, rotary_sin: They turn ``q_offset``. With new keys they also turn ``q`` and ``k``, as in
+        rotary_cos, rotary_sin: They rotate ``q_offset``. With new keys they also rotate ``q`` and ``k``, as in
             FlashAttention. Pass ``rotary_interleaved=False`` for LLaMA and Gemma.
         cache_seqlens: Where each sequence's keys end, before the new ones. As a tensor it is read on the device, so
             a CUDA graph follows it.

@@ -100,7 +100,7 @@ def as_rotary(q: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bo
 
 
 def check_per_sequence(q: Tensor, count: int, **indices: Tensor | None) -> None:
-    """Each is an index tensor on q's device whose first size is ``count``. A block table has a second."""
+    """Checks that each is an index tensor on q's device whose first size is ``count``. A block table has a second."""
     check_alike({"q": q, **indices}, dtype=False)
     for name, tensor in indices.items():
         if tensor is not None:
@@ -120,7 +120,7 @@ def check_starts(name: str, starts: Tensor, total: int | None, longest: int) -> 
 
 
 def check_cache_use(q: Tensor, cache: Tensor, layout: Layout) -> None:
-    """On a GPU these would stall the stream, so there the kernels keep such indices inside the cache instead."""
+    """Checks lengths and indices against the cache. On a GPU that would stall, so the kernels clamp them instead."""
     if not can_read_values(q):
         return
     capacity = layout.capacity(cache)

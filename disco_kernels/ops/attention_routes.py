@@ -90,7 +90,7 @@ def _call_of(values: tuple[Any, ...]) -> Attention:
 
 
 def _schema(*groups: Any) -> str:
-    """An op's schema has no tuples, so each group's fields become arguments."""
+    """The named tuples' fields as an op's arguments, since its schema has no tuples."""
     kinds = {float: "float", int: "SymInt", bool: "bool"}
     fields = ((group.__name__.lower(), name, kind) for group in groups for name, kind in group.__annotations__.items())
     return ", ".join(f"{kinds.get(kind, 'Tensor?')} {group}_{name}" for group, name, kind in fields)

@@ -62,7 +62,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
 
 @functools.cache
 def _launcher_failure() -> str | None:
-    """Triton compiles a C module before its first launch. This is never stored, so installing a compiler mends it."""
+    """Why Triton cannot build its C launcher, or None. It is never stored, so installing a compiler mends it."""
     try:
         importlib.import_module("triton.runtime").driver.active.get_current_device()
     except Exception as error:  # it asserts, or passes on whatever the compiler or the loader raised

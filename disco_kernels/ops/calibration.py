@@ -34,7 +34,7 @@ class Calibration(NamedTuple):
 
 @functools.cache
 def calibration(dtype: torch.dtype) -> Calibration:
-    """Measured once for each machine and number of threads, so that every run rounds in the same way."""
+    """The fastest ways on this CPU, timed once for each machine and thread count so that all runs round alike."""
     kernels = not obstacle("numba", torch.device("cpu"), dtype)
     machine = native.fingerprint() if kernels else torch.backends.cpu.get_cpu_capability()
     setting = f"{machine}-{torch.__version__}-{dtype}-{torch.get_num_threads()}.json"
@@ -59,7 +59,7 @@ def _measure(dtype: torch.dtype, kernels: bool) -> Calibration:
     turns = itertools.cycle(range(len(weights)))
 
     def run_next(calls: list[Callable[[], object]]) -> None:
-        """A model's weights come from memory, so each call takes one that has left the caches."""
+        """Runs the next call in rotation, so that its weight comes from memory, as a model's do, and not a cache."""
         calls[next(turns)]()
 
     for rows in _ROWS:
@@ -84,7 +84,7 @@ def _recorded(x: Tensor, weight: Tensor) -> Callable[[], object]:
 
 
 def _fastest(contenders: Mapping[str, Callable[[], object]]) -> str:
-    """By each one's best time, which other work on the machine disturbs least."""
+    """The fastest contender, by each one's best time, which other work on the machine disturbs least."""
     race, favourite = Race(contenders, torch.device("cpu")), next(iter(contenders))
     for rounds in _ROUNDS:
         times = race.best(rounds)

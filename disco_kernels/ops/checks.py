@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def check_alike(tensors: Mapping[str, Tensor | None], *, dtype: bool) -> None:
-    """All that are present must share the first one's device, and its dtype if ``dtype`` is set."""
+    """Checks that the tensors, less any None, share the first one's device, and its dtype if ``dtype`` is set."""
     present = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
     for name, tensor in present:
         first_name, first = present[0]
@@ -42,5 +42,5 @@ def can_read_values(tensor: Tensor) -> bool:
 
 
 def as_int(value: Any) -> int:
-    """NumPy's integers and one-element tensors too, which Triton's launcher does not take."""
+    """A Python int, also from NumPy's integers and one-element tensors, which Triton's launcher does not take."""
     return value if isinstance(value, int) else operator.index(value)

@@ -76,7 +76,7 @@ class Shape(NamedTuple):
 
 
 def choose(op: str, target: Target, shape: Shape, backend: str = "auto") -> str:
-    """Runs nothing. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
+    """Picks an op's backend. "unfused" is "linear" and then "epilogue"; "cudnn" is "torch" with cuDNN preferred."""
     if shape.observed and op not in _DIFFERENTIABLE:
         return "torch"
     if op == "gate" and target.kind == "cuda" and shape.rows <= 128 and not shape.graphed:
@@ -144,13 +144,13 @@ def _limit(name: str, op: str, shape: Shape) -> str | None:
 
 
 def kernel_backends(kind: str) -> tuple[str, ...]:
-    """Those that "auto" would like to have on a kind of device."""
+    """The backends that "auto" would like to have on a kind of device."""
     return {"cuda": ("triton", "cuda"), "cpu": ("numba",)}.get(kind, ())
 
 
 @functools.cache
 def target_of(kind: str, device: torch.device, dtype: torch.dtype) -> Target:
-    """On a CPU, a machine's first call compiles the kernels and times them."""
+    """The ``Target`` for a device and dtype. On a CPU, a machine's first call compiles the kernels and times them."""
     available = frozenset(name for name in kernel_backends(kind) if not obstacle(name, device, dtype))
     if kind == "cpu" and dtype in (torch.bfloat16, torch.float32):
         return Target(kind, dtype, available | {"onednn"}, timed=calibration(dtype))
@@ -187,6 +187,6 @@ def forget() -> None:
 
 
 def _while_compiling(op: str, backend: str, x: Tensor) -> str:
-    """Sizes are not known yet. The compiler gets the definition to fuse, or "op", which chooses when it runs."""
+    """The choice under ``torch.compile``, with sizes unknown: "torch" to be fused, or "op", which chooses later."""
     fusable = op not in _DIFFERENTIABLE or backend == "torch" or (backend == "auto" and not x.is_cuda)
     return "torch" if fusable else "op"

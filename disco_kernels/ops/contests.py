@@ -78,7 +78,7 @@ class Contest(NamedTuple):
 
 
 def contests(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[Callable[[], Contest]]:
-    """Decoding first, since it matters most and time may run out. Each makes its tensors only when it is called."""
+    """A model's contests, decoding first since time may run out. Each makes its tensors only when it is called."""
     make = _Maker(sizes, Draw(device), dtype)
     few = [tokens for tokens in QKV_TOKENS if tokens <= 128]
     yield from (functools.partial(make.qkv, tokens) for tokens in few)
@@ -99,7 +99,7 @@ def contests(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator
 
 
 def _up_to(rows: int, counts: tuple[int, ...], timed: int) -> dict[str, int]:
-    """From the count timed before, as tiles are filled. ``rows`` is what the case calls ``timed``."""
+    """The range of rows that a timing decides: above the count timed before, up to ``rows``, the case's ``timed``."""
     at, scale = counts.index(timed), rows // timed
     return ({"min": counts[at - 1] * scale + 1} if at else {}) | ({"max": rows} if timed != counts[-1] else {})
 
@@ -156,7 +156,7 @@ class _Maker:
         return Contest(attention.ATTENTION, arguments, case, ways, ("head_dim", "page"), {"max": case.rows})
 
     def prefill(self, tokens: int, page: int) -> Contest:
-        """As many prompts as make the longest one's tokens. Scored ones follow a shared prefix."""
+        """A prefill contest with as many tokens in all as the longest prompt. Scored ones follow a shared prefix."""
         keys = tokens + (_CONTEXT if page == 1 else 0)
         q, k, v, call = arguments = self._attention(max(1, PROMPT_TOKENS[-1] // keys), tokens, keys, page)
         case = case_of(q, k, v, call.layout)

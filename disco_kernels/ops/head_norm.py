@@ -25,7 +25,7 @@ def norm_and_rotate(
 
 
 def norm_and_rotate_in_place(out: Outputs, norms: tuple[Norm, Norm], epilogue: Epilogue, backend: str) -> None:
-    """For a call whose route is a kernel."""
+    """Norms and rotates the q and k in ``out``. The call's route must be a kernel, not "torch"."""
     kernels(route_of(backend, out.q), "head_norm").norm_and_rotate(out.q, out.k, norms, epilogue, out)
 
 

@@ -18,7 +18,7 @@ _SOURCES = ("kernels/*.py", "kernels/triton/*.py", "kernels/cuda/*.py", "kernels
 
 
 def card_name(device: torch.device) -> str:
-    """With the processors, which tell the parts of a divided card apart."""
+    """The card's name, with its number of SMs, which tells the MIG slices of one card apart."""
     card, name = card_of(device), torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
     return re.sub(r"[^a-z0-9]+", "-", f"{name} sm{card.capability} {card.num_sms}".lower())
 

@@ -97,7 +97,7 @@ def prove(
 
 
 def _is_recording(like: torch.Tensor) -> bool:
-    """A trial would become part of the recording, and could not read its own result."""
+    """Whether a trace or a capture is under way. A trial would become part of it, and could not read its result."""
     if is_transformed() or has_tracing_mode():
         return True
     return like.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -114,7 +114,7 @@ def _compare(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Iterator[Result]:
-    """A backend passes with at most twice the error of ``unfused_op`` (three times with a cap), or float32 rounding."""
+    """Checks and times each backend. It may have twice ``unfused_op``'s error (3x with a cap), or float32's."""
 
     def flat(result: Any) -> Tensor:
         return torch.cat([t.flatten() for t in result]) if isinstance(result, tuple) else result

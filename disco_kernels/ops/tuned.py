@@ -47,7 +47,7 @@ def load(device: torch.device) -> Loaded:
 
 
 def read(device: torch.device) -> Table:
-    """Empty if there is no file. A ``ValueError`` says what is wrong with one."""
+    """The card's tuned table, empty if there is no file. A ``ValueError`` says what is wrong with one."""
     try:
         table = json.loads(path_for(device).read_bytes())
         about = table.pop("about")
@@ -68,7 +68,7 @@ def read(device: torch.device) -> Table:
 
 
 def write(device: torch.device, table: Table) -> None:
-    """A rule a line, as in the built-in tables."""
+    """Writes the card's table with a rule on each line, as in the built-in tables."""
     about = {"format_version": FORMAT_VERSION, "card": machine.card_name(device), "versions": machine.versions()}
     parts = [f'  "about": {json.dumps(about)}']
     for subject, rules in table.items():

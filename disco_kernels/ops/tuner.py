@@ -123,7 +123,7 @@ def _run(
 
 
 def _hold(model: str, contest: Contest, table: dict[str, Any], deadline: float) -> Outcome | None:
-    """None if time ran out. A contest that is cut short decides nothing."""
+    """Runs a contest and enters its winner in the table. None if time ran out, which decides nothing."""
     _compile(contest)
     truth, runs, rejected = contest.kernel.truth(*contest.arguments), {}, {}
     for way in contest.ways:
@@ -145,7 +145,7 @@ def _hold(model: str, contest: Contest, table: dict[str, Any], deadline: float) 
 
 
 def _compile(contest: Contest) -> None:
-    """Every tile at once, since compiling takes most of the time and Triton lets other threads run meanwhile."""
+    """Compiles every tile at once, since that takes most of the time and Triton lets other threads run meanwhile."""
 
     def compile_one(way: Way) -> None:
         with plans.only_compiling(), contextlib.suppress(Exception):  # its turn will raise the error again
@@ -156,7 +156,7 @@ def _compile(contest: Contest) -> None:
 
 
 def _failure(way: Way, launcher: Callable[..., Any], contest: Contest, truth: list[torch.Tensor]) -> str:
-    """The proof comes first: its verdict is stored, so a tile that brings the process down does so only once."""
+    """What is wrong with a way, or "". The proof is first, and is stored, so a tile can crash a process only once."""
     verdict = way.kernel and proofs.prove(way.kernel, contest.arguments, way.tile, candidate=True)
     if verdict and verdict.failure:
         return verdict.failure

@@ -59,7 +59,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 class Verdicts:
-    """Those of one card, under today's driver and versions."""
+    """The verdicts for one card, under today's driver and versions."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._writable = folder, True
@@ -67,7 +67,7 @@ class Verdicts:
         self._known = {(verdict.subject, verdict.dtype, verdict.configuration): verdict for verdict in stored}
 
     def find(self, question: Verdict) -> Verdict | None:
-        """Looks on disk too, where another process may have answered since."""
+        """The verdict on a question, if any. It looks on disk too, where another process may have answered since."""
         if question[:3] not in self._known:
             paths = (self._path(question, suffix) for suffix in ("failed", "proven"))
             if found := next((each for each in map(_read, paths) if each and each[:3] == question[:3]), None):
@@ -102,7 +102,7 @@ class Verdicts:
 
 
 def _read(path: Path) -> Verdict | None:
-    """A damaged verdict is as good as none: the proof runs again."""
+    """The verdict in a file. None if it is missing or damaged, so that the proof runs again."""
     try:
         record = json.loads(path.read_bytes())
         fields = [record[name] for name in Verdict._fields[:4]]

@@ -19,7 +19,7 @@ def _product(backend: str) -> reference.Product:
 
 
 def logits(x: Tensor, head: LMHead, backend: str = "auto") -> Tensor:
-    """``[rows, vocabulary]``, in float32 or wider. It has gradients."""
+    """The logits ``[rows, vocabulary]``, in float32 or wider, with gradients."""
     return reference.logits(x, head, product=_product(backend))
 
 
@@ -27,7 +27,7 @@ def logits(x: Tensor, head: LMHead, backend: str = "auto") -> Tensor:
 def summarise(
     x: Tensor, head: LMHead, top_k: int = 0, target: Tensor | None = None, backend: str = "auto", entropy: bool = True
 ) -> Summary:
-    """For ``x [rows, hidden]``. Row ``r`` is compared with the float32 probabilities ``target[r % len(target)]``."""
+    """Summarises ``x [rows, hidden]``, comparing row ``r`` with float32 probabilities ``target[r % len(target)]``."""
     if (chosen := route("summary", backend, x, top_k=top_k)) == "torch" or head.bias is not None:
         return reference.summarise(x, head, top_k, target, entropy, _product(backend))
     summary: Summary = kernels(chosen, "vocabulary").summarise(x, head, top_k, target)
@@ -47,7 +47,7 @@ def distribution(x: Tensor, head: LMHead) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def log_probabilities(x: Tensor, head: LMHead, rows: Tensor, tokens: Tensor, backend: str = "auto") -> Tensor:
-    """Of each of ``tokens``, after the state in its entry of ``rows``."""
+    """The log-probability of each ``tokens[i]`` after the state ``x[rows[i]]``."""
     if backend != "triton" and x.is_cpu and len(x) * len(head.weight) <= 2**22:  # too few to repay the tiles
         return logits(x, head, backend).log_softmax(-1)[rows, tokens]
     products = [
@@ -69,7 +69,7 @@ def whole_tiles(rows: int) -> int:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The gradient is as small as the input, so it is worked out at once and the logits are dropped."""
+    """Cross-entropy that computes its gradient in the forward pass, so that the logits need not be kept."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, head: LMHead, target: Tensor, backend: str) -> Tensor:

@@ -33,7 +33,7 @@ def _splits(tile: Tile, q: Tensor, k: Tensor, v: Tensor, call: Attention) -> int
 
 
 def _softcap(call: Attention) -> float:
-    """One that small scores feel, if the same code applies it."""
+    """The trial's softcap: low enough for small scores to feel, unless that would select other code."""
     softcap = call.scoring.softcap
     return softcap if softcap > kernels("triton", "attention").BOUNDED_CAP else min(softcap, _BITING_CAP)
 
@@ -51,7 +51,7 @@ def _sizes(tile: Tile, q: Tensor, k: Tensor, v: Tensor, call: Attention) -> Any:
 
 
 def _sample_cache(draw: Draw, k: Tensor, layout: Layout, keys: int) -> tuple[Tensor, Tensor, Layout]:
-    """Room for ``keys`` in each sequence, stored as the real ones are but out of order."""
+    """A sample cache with room for ``keys`` in each sequence, stored as the real one is but out of order."""
     pages = -(-keys // k.shape[1]) if layout.block_table is not None else 0
     shape = (2 * pages, k.shape[1]) if pages else (1, 2 * keys) if layout.cu_seqlens_k is not None else (2, keys)
     both = draw.operand(k, 2, *shape, *k.shape[2:])
@@ -70,7 +70,7 @@ def _sample_rotary(draw: Draw, rotary: Rotary, positions: int) -> Rotary:
 
 
 def _sample(draw: Draw, tile: Tile, q: Tensor, k: Tensor, v: Tensor, call: Attention) -> tuple[Any, ...]:
-    """Enough queries for two tiles, and enough keys for blocks with and without a mask."""
+    """Sample arguments with enough queries for two tiles, and enough keys for blocks with and without a mask."""
     scoring, layout, offsets, rotary = call
     heads, kv_heads, head_dim = q.shape[2], *k.shape[2:]
     decoding = case_of(q, k, v, layout).kernel == "decode"

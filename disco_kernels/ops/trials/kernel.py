@@ -24,7 +24,7 @@ def refuse_addresses(addresses: Tensor | None) -> None:
 
 
 def rounding(dtype: torch.dtype) -> float:
-    """Several roundings to 16 bits. In float32, the order of a long sum, but not products in TF32."""
+    """The usual tolerance: several roundings to 16 bits. In float32 it allows for a sum's order, but not for TF32."""
     return max(3 * torch.finfo(dtype).eps, 1e-4)
 
 
@@ -34,7 +34,7 @@ def returned(launcher: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """The callables take the launcher's own arguments, after any others that are named here."""
+    """How to put one kernel on trial. The callables take the launcher's arguments, after any that are named here."""
 
     name: str
     backend: str
@@ -80,12 +80,12 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def is_telling(truth: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    """A model whose weights are zeros, or overflow, can neither prove a kernel nor condemn it."""
+    """Whether the right answer can test a kernel. It cannot if the model's weights are zeros, or overflow."""
     return 0 < float(torch.stack([each.abs().max() for each in truth]).max()) < torch.finfo(dtype).max
 
 
 def disagreement(found: Sequence[Tensor], truth: Sequence[Tensor], tolerance: float) -> str:
-    """Empty if each row is near enough."""
+    """How a result differs from the truth, in words. Empty if each row is near enough."""
     if [each.shape for each in found] != [each.shape for each in truth]:
         return "gave a result of the wrong shape"
     shares = [
@@ -122,7 +122,7 @@ class Draw:
         return None if real is None else self.normal(real.dtype, *(shape or real.shape))
 
     def operand(self, real: Tensor, *shape: int) -> Tensor:
-        """Misaligned if the real one is, because kernels are compiled for their operands' alignment."""
+        """A random tensor, misaligned if the real one is, because kernels are compiled for each alignment."""
         if is_aligned(real):
             return self.normal(real.dtype, *shape)
         return self.normal(real.dtype, *shape[:-1], shape[-1] + 1)[..., 1:]

@@ -44,7 +44,7 @@ def _sample_gate(draw: Draw, _: None, gates: Tensor, up: Tensor, activation: str
 
 
 def _sample_offset(draw: Draw, _: None, x: Tensor, address: Tensor, slots: Tensor) -> tuple[Any, ...]:
-    """With the table in place of its address."""
+    """Sample arguments for ``add_offset``, with the table in place of its address."""
     table = draw.normal(torch.float32, 2, 1, x.shape[-1])
     return draw.like(x, 1, _ROWS, x.shape[-1]), table, draw.listed(slots, [[1, -1, 0]])
 

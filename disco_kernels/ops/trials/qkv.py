@@ -41,7 +41,7 @@ def _sample_epilogue(draw: Draw, batch: int, tokens: int, epilogue: Epilogue, ou
 
 
 def _filled(launch: Callable[[Epilogue, Outputs], object], epilogue: Epilogue, out: Outputs) -> list[Tensor]:
-    """Outputs that are found by address are passed as other tensors, as a CUDA graph passes them."""
+    """q, k and v after a launch. Where it finds them by address it is passed decoys, as in a CUDA graph."""
     q, (k, v) = out.q.clone(), torch.stack((out.k, out.v))
     if out.addresses is None:
         launch(epilogue, out._replace(q=q, k=k, v=v))
@@ -63,7 +63,7 @@ def _tile(x: Tensor, weights: Triple, biases: OptionalTriple, epilogue: Epilogue
 
 
 def _rows(tile: Tile | None, x: Tensor) -> tuple[int, int]:
-    """A whole tile and part of another. The CUDA kernel is compiled for one token, for two, and for more."""
+    """A trial's batch and tokens: just over one tile; or for CUDA 1, 2 or more tokens, each compiled separately."""
     if tile is not None:
         return 2, tile.rows // 2 + 1
     rows = x.shape[0] * x.shape[1]

@@ -39,7 +39,7 @@ def _sample(draw: Draw, tile: Tile, x: Tensor, head: LMHead, top_k: int, target:
 def _summary(
     launcher: Callable[..., Summary], x: Tensor, head: LMHead, top_k: int, target: Tensor | None
 ) -> list[Tensor]:
-    """Near ties may be ranked either way, so the top tokens are compared by their logits."""
+    """A launcher's summary as rows to compare. Top tokens count by their logits, since near ties go either way."""
     summary = launcher(x, head, top_k, target)
     wide, tokens = summary.log_sum_exp.dtype, summary.top_tokens.clamp(0, len(head.weight) - 1)
     products = [(x.to(wide) * head.weight[column]).sum(1, keepdim=True) for column in tokens.T]
@@ -49,7 +49,7 @@ def _summary(
 
 
 def _sample_loss(draw: Draw, _: None, x: Tensor, weight: Tensor, softcap: float, target: Tensor) -> tuple[Any, ...]:
-    """cuBLAS does the products, so they can be narrow. Their factors are halves, so that no logit is rounded."""
+    """Sample arguments for the loss: narrow, as cuBLAS does the products, and in halves, so no logit is rounded."""
     x, weight = (draw.like(each, rows, 16).round() / 2 for each, rows in ((x, 3), (weight, len(weight))))
     return x, weight, softcap and _BITING_CAP, _probabilities(draw, target, len(x), len(weight))
 
