@@ -35,8 +35,8 @@ class Layout(NamedTuple):
     block_table: Tensor | None = None  # [sequences, pages]: k and v are then [pages, page size, heads, head_dim]
     cache_rows: Tensor | None = None  # [sequences]: each one's batch row in k and v
     addresses: Tensor | None = None  # as in the QKV op's outputs: where paged k and v are. Only Triton takes it
-    max_seqlen_q: int = 0  # of one sequence, if they are packed
-    max_seqlen_k: int = 0  # of one sequence, if that is known to be less than k and v could hold
+    max_seqlen_q: int = 0  # the most queries in one sequence, if they are packed
+    max_seqlen_k: int = 0  # the most keys in one sequence, if known to be fewer than k and v could hold
     splits: int = 0  # how many programs share one sequence's keys; 0 leaves it to the kernel
     # [tiles, 2], for packed queries: a sequence, and which `tile_rows` of its queries times the group's heads. With it,
     # Triton launches a program for each and none that is empty.
@@ -82,16 +82,16 @@ def unit_stride(tensor: Any) -> Any:
 
 
 def count_stride(layout: Layout) -> int:
-    """Of ``context_lens``, with 0 where one count serves all."""
+    """The stride of ``context_lens``, or 0 where one length serves all sequences."""
     return 0 if layout.context_lens is None or layout.context_lens.shape[0] == 1 else layout.context_lens.stride(0)
 
 
 class Rotary(NamedTuple):
-    """FlashAttention's rotary tables, ``[positions, rotary_dim // 2]``. Coordinates past ``rotary_dim`` do not turn."""
+    """FlashAttention's rotary tables, ``[positions, rotary_dim // 2]``. Later coordinates are not rotated."""
 
     cos: Tensor | None = None
     sin: Tensor | None = None
-    interleaved: bool = False  # coordinate 2j turns with 2j + 1, not j with j + rotary_dim / 2
+    interleaved: bool = False  # coordinate 2j is paired with 2j + 1, not j with j + rotary_dim / 2
     position: Tensor | None = None  # [sequences]: one position for all of a sequence's queries, not their own keys'
 
 
@@ -108,7 +108,7 @@ class Attention(NamedTuple):
     scoring: Scoring
     layout: Layout = Layout()
     offsets: HeadOffsets = HeadOffsets()
-    rotary: Rotary = Rotary()  # turns the query offset
+    rotary: Rotary = Rotary()  # rotates the query offset
 
     @property
     def is_steered(self) -> bool:

@@ -19,7 +19,7 @@ class CaptureFailed(RuntimeError):
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """The collector could destroy another graph, which spoils the capture under way."""
+    """Pauses the garbage collector, which could destroy another graph and so spoil the capture under way."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -30,7 +30,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def capture(run: Callable[[], Tensor], pool: Any, stream: Any) -> Callable[[], None]:
-    """``run`` can be repeated, and fills and returns rows of a buffer that outlives the graph."""
+    """Captures ``run`` and returns its replay. ``run`` must be repeatable, and return rows of a lasting buffer."""
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):  # `torch.cuda.graph` stays on its stream if a capture fails
         try:
@@ -62,12 +62,12 @@ def _record(run: Callable[[], object], pool: Any, stream: Any) -> Any:
 
 
 def _first_of(error: BaseException) -> BaseException:
-    """Ending a spoilt capture raises an error of its own, on top of the one that says why."""
+    """The error that spoilt a capture, from under the one that ending the capture raises."""
     return error.__context__ if error.__context__ and "previous error during capture" in str(error) else error
 
 
 def _recover(pool: Any, stream: Any) -> None:
-    """Some PyTorch releases leave their allocator and random generator waiting for a failed capture to end."""
+    """Frees the allocator and the random generator, which some PyTorch releases leave waiting after a failure."""
     with contextlib.suppress(AttributeError, RuntimeError):  # where the allocator is not waiting
         stop_allocating_to(pool)
     with contextlib.suppress(RuntimeError):  # the end of any capture frees the generator

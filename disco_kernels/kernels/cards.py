@@ -15,7 +15,7 @@ class Card(NamedTuple):
 
     @property
     def has_tma(self) -> bool:
-        """sm_120 has the instructions too, but too little shared memory for the tiles that gain from them."""
+        """Whether we use TMA. sm_120 has it too, but too little shared memory for the tiles that gain from it."""
         return self.capability // 10 in (9, 10)
 
     @property

@@ -1,7 +1,7 @@
 """Attention that forms its scores in PyTorch, for the FlashAttention options that no kernel of ours has.
 
 It works through the queries in chunks, so memory is linear in the length unless the weights are returned. Its
-backward pass is plain matrix products, which makes it deterministic.
+backward pass is only matrix products, which makes it deterministic.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Attention, extras: Extras) -> 
 
 
 def _gather(cache: Tensor, at: tuple[Tensor, Tensor]) -> Tensor:
-    """Where sequences share keys, the gradient of indexing is deterministic on a GPU, and of selecting on a CPU."""
+    """``cache[at]``, with a deterministic gradient: that takes indexing on a GPU, and ``index_select`` on a CPU."""
     if not cache.is_cpu:
         return cache[at]
     rows = at[0] * cache.shape[1] + at[1]
@@ -79,7 +79,7 @@ def _attend_padded(q: Tensor, k: Tensor, v: Tensor, call: Attention, extras: Ext
 def _chunk(
     q: Tensor, k: Tensor, v: Tensor, own_key: Tensor, call: Attention, extras: Extras, start: int, stop: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each result is ``[batch, queries, heads, ...]``."""
+    """The output, total weight, log-sum-exp and weights of some queries, each ``[batch, queries, heads, ...]``."""
     scoring, keys, grouped = call.scoring, k.shape[1], (k.shape[2], q.shape[2] // k.shape[2])
     scores = torch.einsum("bqhgd,bkhd->bqhgk", q[:, start:stop].unflatten(2, grouped), k).flatten(2, 3) * scoring.scale
     if scoring.softcap:

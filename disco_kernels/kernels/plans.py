@@ -33,7 +33,7 @@ _MEMORIES: list[dict[Any, Any]] = []
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """How a planned launcher allocates."""
+    """``like.new_empty`` for a planned launcher, whose plan then repeats the allocation."""
     tensor = like.new_empty(shape, dtype=dtype)
     if _NOTES.launches is not None:
         _NOTES.allocated.append(tensor)
@@ -111,7 +111,7 @@ def guarded(launcher: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
 
 
 def planned(launcher: Launcher, guard: Guard | None = None) -> Launcher:
-    """For a launcher that reads no tensor's values, allocates with ``empty``, and returns such a tensor or nothing."""
+    """Caches a launcher's launches by shape. It may read no values, and may allocate and return only by ``empty``."""
     plans: dict[tuple[Any, ...], _Plan | None] = {}
     _MEMORIES.append(plans)
 
@@ -165,7 +165,7 @@ def _describe(values: Sequence[Any], tensors: list[Tensor], described: list[Any]
 
 
 def _plan_of(launches: list[Any], given: list[Tensor], allocated: list[Tensor], result: Any) -> _Plan | None:
-    """None if a launch took anything but scalars and those tensors, such as a copy or a TMA descriptor."""
+    """The plan that repeats the launches. None if one took another object, such as a copy or a TMA descriptor."""
     sources = {tensor.data_ptr(): number for number, tensor in enumerate((*given, *allocated))}
     steps = []
     for run, arguments in launches:

@@ -62,12 +62,12 @@ def choose(card: Card, case: Case) -> Tile:
 
 
 def qkv_backends(card: Card, case: Case) -> tuple[str, ...]:
-    """In order of preference: those of every rule that holds, so that one can stand in for another."""
+    """The backends for q, k and v, best first: those of every rule that holds, so that one can replace another."""
     return _backends(card, "qkv_backends", _facts(card, case, choose(card, case)))
 
 
 def tuned_backends(card: Card, case: Case) -> tuple[str, ...]:
-    """The same for "linear", "gated" and plain causal "prefill", which have rules only where they have been timed."""
+    """The backends for "linear", "gated" or causal-only "prefill", which have rules only where they were timed."""
     return _backends(card, f"{case.kernel}_backends", case._asdict())
 
 
@@ -121,7 +121,7 @@ def _tiles(tables: list[Table], card: Card, case: Case) -> Iterator[tuple[Tile, 
 
 
 def _facts(card: Card, case: Case, tile: Tile) -> dict[str, Any]:
-    """``waves`` is a product's programs for each processor, and ``fill`` the share of those waves that is real work."""
+    """What a rule can test. ``waves`` is a product's programs for each SM, and ``fill`` their share of real work."""
     columns = math.ceil(case.outputs / tile.columns)
     waves = math.ceil(case.rows / tile.rows) * columns / card.num_sms
     fill = case.rows / tile.rows * columns / card.num_sms / max(1, math.ceil(waves))

@@ -19,7 +19,7 @@ class LMHead(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of each row's distribution, in nats."""
+    """The top tokens and the statistics of each row's distribution, in nats."""
 
     top_logits: Tensor  # [rows, top_k], the largest first
     top_tokens: Tensor
@@ -29,7 +29,7 @@ class Summary(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """The same for stretches of the vocabulary, each ``[rows, stretches]``, with ``z`` for a logit."""
+    """Partial sums for a ``Summary``, over stretches of the vocabulary: ``[rows, stretches]``. ``z`` is a logit."""
 
     peak: Tensor
     total: Tensor  # the sum of exp(z - peak)
