@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     pairs = [dk.Pair(*row) for row in rows]
     training, validation, test = pairs[0::2], pairs[1::4], pairs[3::4]
     steering = dk.estimate(model, tokenizer, training, validation=validation)
-    steering = steering.top(**{space: mask.numel() // 2 for space, mask in steering.masks.items()})
+    steering = steering.top(**{space: int(mask.sum()) // 2 for space, mask in steering.masks.items()})
     heads = " and ".join(f"{int(mask.sum())} {space}" for space, mask in steering.masks.items())
     out.print(f"Optimism, from {len(training)} pairs; the best {heads} heads on {len(validation)} more")
 

@@ -38,9 +38,12 @@ def run(options: argparse.Namespace) -> int:
     training, validation = pairs.split(1 - options.validation, options.seed) if options.validation else (pairs, None)
     import disco_kernels as dk
 
-    spaces = dk.SPACES if options.spaces == ["all"] else options.spaces or ["q", "v"]
+    from ..patch.patching import reachable_spaces
+
+    model, tokenizer = load_model(options)
+    spaces = reachable_spaces(model) if options.spaces == ["all"] else options.spaces or ["q", "v"]
     settings: dict[str, Any] = {"template_arguments": template_arguments(options), "distributed": under_torchrun()}
-    steering = dk.estimate(*load_model(options), training, validation=validation, spaces=spaces, **settings)
+    steering = dk.estimate(model, tokenizer, training, validation=validation, spaces=spaces, **settings)
     if not leads():
         return 0
     check_outputs(options, [options.output], [])

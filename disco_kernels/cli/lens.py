@@ -90,8 +90,12 @@ def run(options: argparse.Namespace) -> int:
 
 def _head_tables(options: argparse.Namespace, model: Any, tokenizer: Any, ids: list[int], steering: Steering) -> Any:
     from ..lenses import attention_shift, value_tokens
+    from ..models.decoder import find_decoder
+    from ..patch.patching import why_general
     from ..report.head_tables import attention_table, value_table
 
+    if why_general(find_decoder(model)):  # these views need the fused route
+        return []
     tables = []
     for space in ("v", "head_out"):
         if strength := steering.strengths.get(space):

@@ -61,6 +61,7 @@ def run(options: argparse.Namespace) -> int:
     import disco_kernels as dk
 
     from ..files import write_atomically
+    from ..patch.patching import reachable_spaces
     from ..report import render_report
     from ..tuning.evaluation import ANSWERED_PAIRS
     from ..tuning.scatter import class_scatter
@@ -73,6 +74,10 @@ def run(options: argparse.Namespace) -> int:
     outputs = [output, page, *files.values()]
     check_outputs(options, outputs, [options.pairs, options.test])
     model, tokenizer = load_model(options)
+    if options.method == ["all"]:  # all that this model has the spaces for
+        methods = [method for method in methods if set(spaces_of([method])) <= set(reachable_spaces(model))]
+        spaces, files = spaces_of(methods), {method: files[method] for method in methods}
+        outputs = [output, page, *files.values()]
     read_as = scorers["scorer"].as_letters if options.scorer == "choice" else dk.Pairs
     estimated = dk.estimate(
         model, tokenizer, read_as(training), validation=read_as(validation), spaces=spaces, **common

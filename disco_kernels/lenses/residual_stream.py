@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -28,8 +29,16 @@ def run_once(model: Model, input_ids: Tensor, attention_mask: Tensor | None = No
         options["attention_mask"] = attention_mask.to(device)
     if not why_general(decoder):
         options["logits_to_keep"] = 1
+    elif attention_mask is not None and not attention_mask.all() and _numbers_padding(decoder):
+        options["position_ids"] = (attention_mask.long().cumsum(1) - 1).clamp(min=0).to(device)
     with in_eval_mode(model):
         uncompiled(model)(input_ids=input_ids.to(device), use_cache=False, **options)
+
+
+def _numbers_padding(decoder: Decoder) -> bool:
+    """Whether padding would shift the positions of the tokens after it, as in GPT-2. RoBERTa skips it by itself."""
+    skips = any(hasattr(child, "create_position_ids_from_input_ids") for child in decoder.children())
+    return not skips and "position_ids" in inspect.signature(decoder.forward).parameters
 
 
 @torch.no_grad()

@@ -75,7 +75,9 @@ def _built(decoder: Decoder, config: Any, device: torch.device) -> Any:
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator, device="cpu")
         parameter.copy_(1 + values / 4 if "norm" in name else values / parameter.shape[-1] ** 0.5)
-    for name, buffer in model.model.named_buffers():  # RoPE's frequencies and the embeddings' scale
-        buffer.copy_(decoder.get_buffer(name))
+    # RoPE's frequencies and the embeddings' scale, by their own names, since an adapter may have wrapped their modules.
+    buffers = {name.rpartition(".")[2]: buffer for name, buffer in decoder.named_buffers(remove_duplicate=False)}
+    for name, buffer in model.model.named_buffers():
+        buffer.copy_(buffers[name.rpartition(".")[2]])
     vars(model.model)["disco_miniature"] = True
     return model

@@ -18,6 +18,7 @@ NAMES = {
     "o": ("o_proj", "out_proj", "c_proj", "dense"),
     "mlp": ("mlp", "feed_forward", "ffn", "block_sparse_moe", "mlp_block"),
 }
+_SECOND_MLPS = ("experts", "shared_mlp", "residual_mlp", "shared_expert", "shared_experts")
 _HEAD_DIMS = ("qk_head_dim", "head_dim", "head_size", "attention_head_size")
 _BATCH = len(TOKENS), len(TOKENS[0])
 
@@ -88,6 +89,9 @@ class LayerSites:
             self.found |= {"mlp_in": self._site(mlp, True), "mlp_out": self._site(mlp, False)}
             if (*_BATCH, self._hidden) in self._called(mlp)[0].other_inputs:
                 self.found["mlp_out"] = f"{mlp} adds the residual stream to its own output"
+            beside = [name for name, _ in self._layer.named_children() if name in _SECOND_MLPS and self._called(name)]
+            if beside and beside != [mlp]:
+                self.found |= dict.fromkeys(("mlp_in", "mlp_out"), f"{mlp} and {beside[0]} run side by side")
         elif self._called("fc1") and self._called("fc2"):
             self.found |= {"mlp_in": self._site("fc1", True), "mlp_out": self._site("fc2", False)}
 
@@ -136,6 +140,8 @@ class LayerSites:
             if isinstance(site, Site) and (site.heads != heads if space == "q" else heads % site.heads):
                 site = f"{site.path} makes {site.heads} heads, which does not fit attention's {heads}"
             self.found[space] = site
+        if self.found["v"] is None:  # the values are then the keys, and an offset to one would move both
+            self.found["k"] = None
 
     def _beside_gates(self, site: Site, norm: str) -> Site:
         """Narrows the site to the queries, if q_norm's input shows that each is followed by an output gate."""

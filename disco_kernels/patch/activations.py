@@ -85,7 +85,7 @@ class ActivationRecorder:
         return {space: stack.view(len(stack), *self._geometry.shape(space)) for space, stack in stacks.items()}
 
 
-def existing_heads(decoder: Decoder, space: str) -> Tensor:
+def heads_in_model(decoder: Decoder, space: str) -> Tensor:
     """Which heads exist, as bool ``[layers, heads]``. A hybrid model's layers may have fewer, or none."""
     layers, heads, _ = decoder.disco_state.geometry.shape(space)
     if not decoder.disco_state.why_general:

@@ -28,7 +28,7 @@ _STATES = (CACHE_ARGUMENT, "past_key_values", "cache_params", "state", "mems", "
 
 # What each hook adds: [slots + 1, width], where the last row is zeros, for the slot -1.
 Rows = dict["SteeringHook", Tensor]
-_ROWS: WeakKeyDictionary[Offsets, Rows] = WeakKeyDictionary()
+_ROWS: WeakKeyDictionary[Offsets, tuple[PatchState, Rows]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -136,11 +136,15 @@ class _Forward:
         tables, slots = select_for_pass(entry, inputs, arguments, None if uncounted else cache)
         if offsets is None:
             return _Pass()
+        known = _ROWS.get(offsets)
+        if known is not None and known[0] is state and not is_recording(inputs.device):
+            return _Pass(known[1], slots)
+        reach(self._decoder, (), tables)  # a call may outlive its block, and then finds the model patched anew
         if offsets.learned or is_recording(inputs.device):  # both must read the table itself in every pass
             return _Pass(_all_rows(state, tables), slots)
-        if offsets not in _ROWS:
-            _ROWS[offsets] = {hook: rows for hook, rows in _all_rows(state, tables).items() if rows.any()}
-        return _Pass(_ROWS[offsets], slots)
+        rows = {hook: rows for hook, rows in _all_rows(state, tables).items() if rows.any()}
+        _ROWS[offsets] = state, rows
+        return _Pass(rows, slots)
 
 
 def _all_rows(state: PatchState, tables: Mapping[str, Tensor]) -> Rows:

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ..models import miniature
-from ..models.anatomy import geometry_of, has_description
+from ..models.anatomy import anatomy_of, geometry_of, has_description
 from ..models.decoder import Decoder, find_decoder, home_of
 from ..ops import attention_routes, qkv_routes
 from ..ops.backends import BackendUnavailable, check_name, require
+from ..steering import SPACES
 from . import fused_route, general_route
 from .lock import LOCK
 from .state import PatchState
@@ -65,6 +66,11 @@ def why_general(decoder: Decoder) -> str | None:
     if not miniature.agrees(decoder, _patched_logits):
         return "with this configuration, the model does not compute what its family's description says"
     return None
+
+
+def reachable_spaces(model: nn.Module) -> list[str]:
+    decoder = find_decoder(model)
+    return [space for space in SPACES if not why_general(decoder) or space in anatomy_of(decoder).sites]
 
 
 def _patched_logits(model: Any, ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Readings as layer-by-token grids of text, for the page and the terminal alike."""
+"""A lens's readings as layer-by-token grids of text, for the page and the terminal alike."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

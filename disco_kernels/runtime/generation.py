@@ -23,7 +23,7 @@ def generate(
     the logger ``disco_kernels`` says why at level INFO.
 
     Args:
-        model: A model of a supported family. It is patched for the call if need be.
+        model: A causal language model from Transformers. It is patched for the call if need be.
         *args, **kwargs: As for ``model.generate``.
         max_cache_bytes: The most that the KV cache may take. By default it is sized from the free memory.
         progress: Whether to show a progress bar. By default one appears on a terminal after two seconds.

@@ -24,6 +24,9 @@ Identity = dict[str, Any]
 _SETTINGS = (
     "model_type", "rope_parameters", "sliding_window", "layer_types", "rms_norm_eps", "hidden_act", "hidden_activation",
     "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping",
+    "no_rope_layers", "attention_multiplier",
+    "residual_multiplier", "embedding_multiplier", "logits_scaling", "logit_scale", "layer_norm_epsilon",
+    "layer_norm_eps", "activation_function", "num_experts_per_tok", "alibi",
 )  # fmt: skip
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

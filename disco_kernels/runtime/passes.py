@@ -60,6 +60,7 @@ def _under(
     active: ActiveSteering | None, offsets: Offsets | None, model: nn.Module, pieces: Generator[Piece, None, None]
 ) -> Generator[Piece, None, None]:
     with borrowed(model) as state, contextlib.closing(pieces):
+        reach(model, (), () if offsets is None else offsets.spaces)  # so that steering comes before reading
         while True:
             if offsets_of(active) is not offsets:
                 raise RuntimeError("the steering has changed since this call; read its results before live.set")

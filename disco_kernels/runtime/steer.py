@@ -31,7 +31,7 @@ def steer(
     The block belongs to the thread or asyncio task that opens it, so others can open their own on the same model.
 
     Args:
-        model: A model of a supported family.
+        model: A causal language model from Transformers.
         steering: One for all batch rows, or one for each, where None leaves a row unsteered.
         start: The first token to steer, counted from 0 in each row without its padding; or one number for each row.
         accelerate: Whether ``model.generate`` takes the loop of ``dk.generate`` wherever that gives the same result.

@@ -119,7 +119,7 @@ class Steering:
                 raise ValueError(f"cannot keep {count} {space!r} heads: the model has {accuracy.numel()}")
             mask = torch.zeros(accuracy.numel(), dtype=torch.bool)
             mask[accuracy.flatten().argsort(descending=True, stable=True)[:count]] = True
-            masks[space] = mask.view(accuracy.shape)
+            masks[space] = mask.view(accuracy.shape) & existing_heads(self, space)
         return replace(self, masks=masks)
 
     def only(self, *spaces: str) -> Steering:
@@ -276,6 +276,12 @@ class Steering:
     def __repr__(self) -> str:
         heads = ", ".join(f"{space}: {int(mask.sum())} of {mask.numel()} heads" for space, mask in self.masks.items())
         return f"Steering({heads}, model={self.model_name!r}, strengths={self.strengths})"
+
+
+def existing_heads(steering: Steering, space: str) -> Tensor:
+    """bool ``[layers, heads]``. ``estimate`` gives a head that the model lacks no vector and an accuracy of 0."""
+    has_vector = steering.vectors[space].detach().any(-1).cpu()
+    return has_vector | (steering.accuracy[space] > 0)
 
 
 class _LearnedSum(UserDict[str, Any]):

@@ -12,7 +12,7 @@ from ..data import Pair, Pairs
 from ..data.items import Answered, prompt_key
 from ..data.prompts import Prompter
 from ..models.decoder import Model, find_decoder
-from ..patch.activations import existing_heads, projected_means, projects_linearly
+from ..patch.activations import heads_in_model, projected_means, projects_linearly
 from ..patch.patching import reach
 from ..patch.steer import unsteered
 from ..progress import progress_bar
@@ -71,7 +71,7 @@ def estimate(
     bar = progress_bar("Estimating", "example", team.shows(None), total=total)
     with unsteered(model) as state, bar:
         reach(model, spaces)
-        masks = {space: existing_heads(decoder, space) for space in spaces}
+        masks = {space: heads_in_model(decoder, space) for space in spaces}
         read = functools.partial(_read, model, prompter, team, bar)
         derived = [space for space in spaces if projects_linearly(decoder, space)]
         sources = list(dict.fromkeys("attn_in" if space in derived else space for space in spaces))

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import dataclasses
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
 
 import disco_kernels as dk
@@ -156,7 +158,7 @@ def test_layers_with_no_attention_are_left_out():
     model = small_model("qwen3_5_text")
     steering = dk.estimate(model, tiny_tokenizer(), PAIRS, validation=PAIRS, spaces=["q", "residual"])
     attends = [kind == "full_attention" for kind in model.config.layer_types]
-    assert steering.masks["q"].any(1).tolist() == attends == steering.top(q=2).masks["q"].any(1).tolist()
+    assert steering.masks["q"].any(1).tolist() == attends == steering.top(q=16).masks["q"].any(1).tolist()
     assert not all(attends) and steering.masks["residual"].all()
 
 
@@ -179,6 +181,55 @@ def test_a_space_that_cannot_be_reached_is_refused_by_name(model_type, space, ca
         pass
     assert cause in dk.explain(model, quiet=True).routes[f"No {space}"]
     assert not any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in model.modules())
+
+
+def test_gemma_4s_shared_keys_and_second_mlp():
+    model = small_model("gemma4_text", attention_k_eq_v=True, num_kv_shared_layers=0, num_global_key_value_heads=2)
+    masks = dk.estimate(model, tiny_tokenizer(), PAIRS, spaces=["k", "v"]).masks
+    assert masks["k"].any(1).tolist() == masks["v"].any(1).tolist() == [True, False, True, False]
+    model = small_model("gemma4_text", enable_moe_block=True)
+    with pytest.raises(ValueError, match="mlp and experts run side by side"):
+        dk.estimate(model, tiny_tokenizer(), PAIRS, spaces=["mlp_out"])
+
+
+@pytest.mark.parametrize("warmed", [False, True])
+def test_a_call_that_outlives_its_block(warmed):
+    model = small_model("gpt2")
+    steering = steering_for(model, "mlp_out")
+    with adding(model, steering, "mlp_out", 1.0):
+        truth = model.generate(IDS, **GREEDY)
+    with dk.steer(model, steering, mlp_out=1):
+        early = list(dk.last_token_activations(model, IDS, ["mlp_out"]))
+    with dk.steer(model, steering, mlp_out=1):
+        assert not warmed or torch.equal(model.generate(IDS, **GREEDY), truth)
+        generate, late = model.generate, dk.last_token_activations(model, IDS, ["mlp_out"])
+    with ThreadPoolExecutor() as pool:
+        assert torch.equal(pool.submit(generate, IDS, **GREEDY).result(), truth)
+    assert_same(list(late), early)
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "opt", "roberta", "bloom"])
+def test_a_lens_does_not_depend_on_padding(model_type):
+    lens, inputs = dk.LogitLens(small_model(model_type)), {name: each.cpu() for name, each in padded([7, 4]).items()}
+    assert_same(lens.logits(**inputs)[:, 1, 3:], lens.logits(inputs["input_ids"][1, 3:])[:, 0])
+
+
+def test_the_commands(run):
+    small_model("gptj", max_position_embeddings=128).save_pretrained("gptj")
+    tiny_tokenizer().save_pretrained("gptj")
+    run("estimate pairs.csv --model gptj -o raw.safetensors --spaces all")
+    assert set(dk.Steering.load("raw.safetensors").vectors) == set(dk.SPACES) - {"post_attn"}
+    found = run("search pairs.csv --model gptj -o best.safetensors --method all --quick --max-new-tokens 2 --json")
+    assert len(found["evaluation"]["results"]) == 10  # the unsteered model, and every method but one
+    assert run("generate raw.safetensors Why --strength v=1 --max-new-tokens 3")
+    assert run("lens Why --steering raw.safetensors --strength v=1 --strength q=1")
+    assert "general" in run("check --model gptj")
+
+
+def test_an_adapter_on_gemmas_embeddings_keeps_the_fused_route(monkeypatch):
+    monkeypatch.setattr(miniature, "_BY_SETTINGS", {})
+    model = get_peft_model(tiny_model("gemma2"), LoraConfig(target_modules=["embed_tokens"]))
+    assert dk.explain(model, quiet=True).routes["Route"].startswith("fused")
 
 
 def test_what_needs_the_fused_route_says_so(tmp_path):

@@ -57,5 +57,5 @@ def rotation(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tens
 
 
 def rotate(y: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """RoPE as LLaMA and Gemma lay it out: coordinate j turns with coordinate j + head_dim / 2."""
+    """RoPE as LLaMA and Gemma lay it out: coordinate j rotates with coordinate j + head_dim / 2."""
     return torch.addcmul(y * cos, y.roll(y.shape[-1] // 2, -1), signed_sin)

@@ -15,6 +15,7 @@ from ...patch.patching import borrowed
 from ...progress import progress_bar
 from ...runtime.identity import identify
 from ...steering import Steering
+from ...steering.steering import existing_heads
 from ..examples import as_pairs, template_arguments_of
 from ..identity import marks, origin, setup, steering_digest, version_1_hashes
 from ..ranks import team_for
@@ -118,7 +119,8 @@ def search_methods(
         if at_ceiling and not plan.by_margin:
             choices: Any = {method: [] for method in methods}
         else:
-            choices = _choices(runner, plan, methods, {space: steering.accuracy[space].numel() for space in spaces})
+            heads = {space: int(existing_heads(steering, space).sum()) for space in spaces}
+            choices = _choices(runner, plan, methods, heads)
         winners = {method: runner.run(plan.first_to_beat_unsteered(choices[method])) for method in methods}
 
     about = {"direction": direction, "scorer": scorer.name, "quick": quick, "unsteered_score": unsteered}
