@@ -4,19 +4,29 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 # The oldest supported releases, laid over the environment.
 OLDEST := $(VENV)/oldest
+# The newest Triton, which is ahead of the one that torch brings.
+NEWEST := $(VENV)/newest
+PARALLEL := -n 2 --dist worksteal
+STATIC_SAMPLES := tests/kernels/test_triton_compiles.py::test_a_sample_of_launches
 
-.PHONY: demo test test-oldest test-install lint bench gpu sanitize
+.PHONY: demo test test-oldest test-newest test-install lint bench gpu sanitize
 
 demo: $(VENV)/.core
 	$(BIN)/disco-kernels demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
-# The newer releases underneath still advertise their pytest plugins, which must not load.
+# Only what depends on a release. Transformers' side is tested without Triton's slow interpreter, and Triton's without
+# a model. The newer releases underneath still advertise their pytest plugins, which must not load.
 test-oldest: $(VENV)/.dev $(OLDEST)/.done
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --disable-plugin-autoload -p xdist -n 2 \
-		tests/kernels tests/ops tests/models tests/runtime tests/lenses tests/distributed $(ARGS)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest --disable-plugin-autoload -p xdist $(PARALLEL) \
+		tests/test_compat.py tests/models tests/runtime tests/lenses tests/kernels/test_triton_attention.py \
+		tests/kernels/test_triton_qkv.py tests/ops/test_vocabulary.py $(STATIC_SAMPLES) \
+		-k "(test_triton_ or test_vocabulary or not (triton or cublas)) and not (inductor or rope_scaling)" $(ARGS)
+
+test-newest: $(VENV)/.dev $(NEWEST)/.done
+	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/pytest $(PARALLEL) $(STATIC_SAMPLES) $(ARGS)
 
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m install $(ARGS)
@@ -54,4 +64,9 @@ $(VENV)/.dev: $(VENV)/.core
 $(OLDEST)/.done: $(VENV)/.core
 	rm -rf $(OLDEST)
 	$(INSTALL) --no-warn-conflicts --target $(OLDEST) transformers==5.17.0 triton==3.6.0 "numpy<2.4"
+	touch $@
+
+$(NEWEST)/.done: $(VENV)/.core
+	rm -rf $(NEWEST)
+	$(INSTALL) --no-deps --target $(NEWEST) triton==3.9.0
 	touch $@

@@ -87,15 +87,15 @@ def adding_to_layers(layers, offsets, start=0):
     """Adds ``offsets [layers, batch, 1, hidden]`` to the layers' outputs, from a token on. It counts tokens itself,
     so use it for one forward pass or one generation."""
 
-    def hook_for(offset):
-        seen = 0
+    seen = 0
 
+    def hook_for(offset):
         def hook(module, inputs, output):
             nonlocal seen
             x = output if isinstance(output, torch.Tensor) else output[0]
-            first = seen if x.shape[1] == 1 else 0  # a model with no cache reads everything again
-            seen = first + x.shape[1]
-            y = x + offset * (torch.arange(first, seen) >= start)[:, None]
+            if module is layers[0]:  # a model with no cache reads everything again; later layers may skip tokens
+                seen = seen + 1 if x.shape[1] == 1 else x.shape[1]
+            y = x + offset * (torch.arange(seen - x.shape[1], seen) >= start)[:, None]
             return y if output is x else getattr(output, "_make", type(output))((y, *output[1:]))
 
         return hook

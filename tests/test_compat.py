@@ -1,5 +1,6 @@
 """Each private name that we lean on still exists and still means what we take it to."""
 
+import ast
 import copy
 import ctypes
 import inspect
@@ -21,13 +22,19 @@ from tests.support import tiny_model, tokens
 SOURCE = Path(compat.__file__).parent
 
 
+def is_assigned(node):
+    return isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)
+
+
 def test_no_other_module_has_a_private_name_of_its_own():
     public = {"_replace", "_asdict", "_make", "_fields", "_getframe"}  # documented, despite the underscore
     for path in set(SOURCE.rglob("*.py")) - {SOURCE / "compat.py"}:
-        text = path.read_text("utf-8")
-        ours = set(re.findall(r"def (_\w+)|self\.(_\w+)[^=\n(]*[=:]|^ +(_\w+)[:,= ]", text, re.M))
-        used = set(re.findall(r"[\w)]\.(_[a-zA-Z]\w*)|import (_C)\b", text))
-        assert {"".join(name) for name in used} <= public | {"".join(name) for name in ours}, path
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        ours |= {getattr(node, "attr", None) or node.id for node in nodes if is_assigned(node)}
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        used |= {node.name for node in nodes if isinstance(node, ast.alias)}
+        assert {name for name in used if re.match("_[a-zA-Z]", name)} <= public | ours, path
 
 
 def test_a_modules_parts():

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from ..compat import children_of, device_hook
@@ -131,7 +132,7 @@ def is_causal(config: Any) -> bool:
 
 def cached_length(cache: Any) -> Any:
     """How many tokens a cache holds, perhaps as a tensor. A hybrid model's recurrent layers may not count them."""
-    first = next((index for index, layer in enumerate(cache.layers) if hasattr(layer, "keys")), 0)
+    first = next((index for index, layer in enumerate(cache.layers) if isinstance(layer, CacheLayerMixin)), 0)
     return cache.get_seq_length(first)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ..models.anatomy import anatomy_of
-from ..models.decoder import CACHE_ARGUMENT, Decoder, layers_of, submodule
+from ..models.decoder import CACHE_ARGUMENT, Decoder, cached_length, layers_of, submodule
 from ..models.hooks import activations_in, register
 from ..models.sites import Site
 from ..models.tracing import is_tracing
@@ -116,7 +116,8 @@ class _Forward:
             hook = next(each for each in current.rows if each not in current.reached)
             raise RuntimeError(f"{min(hook.sites)!r} was not reached: layer {hook.layer} did not call its module")
         if entry is not None and entry.active is not None:
-            for value in output.values() if isinstance(output, Mapping) else output:
+            returned = output.values() if isinstance(output, Mapping) else output
+            for value in {id(each): each for each in (*arguments.values(), *returned)}.values():  # not all return it
                 if _counts_tokens(value):
                     entry.active.stamp(value)
         return output
@@ -154,7 +155,7 @@ def _all_rows(state: PatchState, tables: Mapping[str, Tensor]) -> Rows:
 def _counts_tokens(cache: Any) -> bool:
     """Whether a cache can say how many tokens it holds. A recurrent model's state may not."""
     try:
-        return isinstance(cache, Cache) and hasattr(cache, "layers") and cache.get_seq_length() is not None
+        return isinstance(cache, Cache) and hasattr(cache, "layers") and cached_length(cache) is not None
     except ValueError:
         return False
 

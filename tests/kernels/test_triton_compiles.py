@@ -43,12 +43,21 @@ def faults(kernel, card):
     return {fault for fault, present in found.items() if present}
 
 
-@pytest.mark.parametrize("capability", CARDS)
-def test_every_configuration_fits_its_card_and_has_clean_loops(capability):
-    pattern = EVERYTHING if os.environ.get("DISCO_COMPILE_ALL") else SAMPLES.get(capability, EVERYTHING)
-    kernels = compiled(capability, pattern)
+def check(capability, pattern):
+    kernels = compiled(capability, EVERYTHING if os.environ.get("DISCO_COMPILE_ALL") else pattern)
     assert sum(bool(kernel["load"]) for kernel in kernels) >= 2
     assert not [(found, kernel) for kernel in kernels if (found := faults(kernel, CARDS[capability]))]
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_configuration_fits_its_card_and_has_clean_loops(capability):
+    check(capability, SAMPLES.get(capability, EVERYTHING))
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_a_sample_of_launches(capability):
+    """Quick enough to repeat on the oldest and the newest Triton."""
+    check(capability, "qkv llama 100|prefill scoring gemma|decode graphed llama|summary scoring llama")
 
 
 @pytest.mark.parametrize(

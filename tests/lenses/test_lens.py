@@ -167,7 +167,7 @@ def test_a_lens_follows_the_model_and_leaves_it_alone():
         (lambda m: dk.LogitLens(m).read([1, 2], [1]), "attention_mask"),
         (lambda m: dk.LogitLens(m).logits(tokens(1, 512).expand(2**19, -1)), "use read"),
         (lambda m: m.model.layers[0].mlp.up_proj.weight.fill_(math.inf) is None or dk.LogitLens(m).read([1]), "finite"),
-        (lambda m: m.lm_head.register_forward_hook(lambda *a: a[2] + 1) and dk.LogitLens(m).read([1]), "not linear"),
+        (lambda m: m.lm_head.register_forward_hook(lambda *a: a[2].abs()) and dk.LogitLens(m).read([1]), "not linear"),
     ],
 )
 def test_bad_input(call, cause):
