@@ -112,6 +112,11 @@ def stop_allocating_to(pool: Any) -> None:
     _C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
+def free_cublas_workspaces() -> None:
+    if torch.backends.cuda.is_built():
+        _C._cuda_clearCublasWorkspaces()
+
+
 def torch_library_path() -> str:
     """The path of PyTorch's extension module, through which the symbols of all its libraries can be found."""
     return _C.__file__

@@ -110,6 +110,7 @@ def test_libraries(tmp_path):
 
 @pytest.mark.gpu
 def test_cuda():
+    compat.free_cublas_workspaces()
     assert compat.raw_stream(0) == torch.cuda.current_stream(0).cuda_stream
     with pytest.raises(RuntimeError):  # it exists, and nothing is being captured
         compat.stop_allocating_to(torch.cuda.graph_pool_handle())

@@ -11,6 +11,7 @@ import numpy as np
 _STRING = r"""(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
 _OPENS_RECORDS = re.compile(r"[\s\[]*\{")
 _SPEAKER = re.compile(r"""['"](?:role|from)['"]\s*:\s*['"](?i:system|user|human|assistant|gpt|model|bot|tool)['"]""")
+_SPEECH = re.compile(r"""['"](?:content|value)['"]\s*:""")
 _EXCHANGE = re.compile(r"""(?=.*['"]prompt['"]\s*:)(?=.*['"]response['"]\s*:)""", re.DOTALL)
 _TEXT_FOLLOWS = re.compile(r"[}\]]\s*[^\s,\[\]{}]")
 _LIST_OF_TEXTS = re.compile(rf"\s*\[\s*(?:{_STRING}[\s,]*)*\]\s*")
@@ -30,7 +31,7 @@ def unpacked(value: Any, where: str, *, is_list: bool = False) -> Any:
 
 def _spells_messages(text: str) -> bool:
     """Whether a text is a serialised conversation, and does not merely begin with one, as a question about it may."""
-    if not (_OPENS_RECORDS.match(text) and (_SPEAKER.search(text) or _EXCHANGE.match(text))):
+    if not (_OPENS_RECORDS.match(text) and ((_SPEAKER.search(text) and _SPEECH.search(text)) or _EXCHANGE.match(text))):
         return False
     punctuation = re.split("['\"]", re.sub(_STRING, "", text))[0]  # a quote that is left was never closed
     return not _TEXT_FOLLOWS.search(punctuation)

@@ -32,8 +32,9 @@ def prompt_key(prompt: Prompt) -> str:
 def as_item(value: Any, where: str) -> Item:
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise TypeError(f"{where}: expected Pair(prompt, positive, negative), not {value!r:.80}")
-    positive = as_answer(unpacked(value[1], where), where, "positive answer")
-    negative = as_answer(unpacked(value[2], where), where, "negative answer")
+    # The answers of a Pair are text as they stand, even if they spell JSON.
+    good, bad = (each if isinstance(value, Pair) else unpacked(each, where) for each in value[1:])
+    positive, negative = as_answer(good, where, "positive answer"), as_answer(bad, where, "negative answer")
     return Item(Pair(as_prompt(value[0], where), positive, negative), (positive,), (negative,))
 
 

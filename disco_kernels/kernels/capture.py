@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import stop_allocating_to
+from ..compat import free_cublas_workspaces, stop_allocating_to
 
 _SAME = 0.05  # of a row's norm. A replay runs the same kernels, and a wrong one is off by the whole result
 
@@ -55,9 +55,14 @@ def capture(run: Callable[[], Tensor], pool: Any, stream: Any) -> Callable[[], N
 
 def _record(run: Callable[[], object], pool: Any, stream: Any) -> Any:
     graph = torch.cuda.CUDAGraph()
-    # Other threads, such as a streamer's reader, may use the GPU meanwhile.
-    with collector_paused(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-        run()
+    # cuBLAS must take its workspace from the graph's own pool: one from outside can be freed while the graph lives.
+    free_cublas_workspaces()
+    try:
+        # Other threads, such as a streamer's reader, may use the GPU meanwhile.
+        with collector_paused(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            run()
+    finally:
+        free_cublas_workspaces()
     return graph
 
 

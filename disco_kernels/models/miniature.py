@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import use_eager_code
+from ..ops.verdicts import is_momentary
 from .decoder import Decoder, home_of
 from .families import family_of
 from .tracing import without_autocast
@@ -62,10 +63,10 @@ def _compare(decoder: Decoder, config: Any, ours: Logits) -> bool:
             model, ids = _built(decoder, config, device), torch.arange(1, 9, device=device)[None]
             truth = model(input_ids=ids, use_cache=False, return_dict=True).logits
             return bool((ours(model, ids) - truth).norm() <= _TOLERANCE * truth.norm())
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # code that cannot even run is no description of the model
-            return False
+        except Exception as error:
+            if is_momentary(error):
+                raise
+            return False  # code that cannot even run is no description of the model
 
 
 def _built(decoder: Decoder, config: Any, device: torch.device) -> Any:

@@ -116,7 +116,11 @@ def _try(question: Verdict, kernel: Kernel, arguments: tuple[Any, ...], tile: Ti
         return None if is_momentary(error) else question._replace(failure=failure, lasting=False)
     try:
         found = kernel.outcome(launcher_of(kernel, tile), *sample)
-        return question._replace(failure=disagreement(found, truth, kernel.tolerance(first_tensor(sample).dtype)))
+        failure = disagreement(found, truth, kernel.tolerance(first_tensor(sample).dtype))
+        # With TF32 on, the rounding of a launcher's cuBLAS products may be to blame, so that verdict is not stored.
+        return question._replace(
+            failure=failure, lasting=not failure or torch.backends.cuda.matmul.fp32_precision != "tf32"
+        )
     except Exception as error:
         failure = f"failed to compile or launch ({in_brief(error)})"
         return None if is_momentary(error) else question._replace(failure=failure, lasting=is_lasting(error))

@@ -86,6 +86,7 @@ def _epilogue_route(projected: Triple, epilogue: Epilogue, backend: str) -> str:
 
 
 def _store(out: Outputs, results: Triple) -> None:
+    assert out.addresses is None, "only a kernel can find the cache by its address"
     out.q.copy_(results[0])
     for destination, result in zip((out.k, out.v), results[1:], strict=True):
         destination.flatten(0, 1)[slice(None) if out.slot_mapping is None else out.slot_mapping] = result.flatten(0, 1)

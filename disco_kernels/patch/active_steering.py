@@ -17,7 +17,7 @@ from .recording import ensure, is_recording
 
 Start = int | Sequence[int] | Tensor | np.ndarray
 
-_FEW_ROWS = 64
+_FEW_ROWS = 128
 _STALE_CACHE = (
     "this KV cache was filled under another steering, or none, and continuing it would all but erase the steering. "
     "Fill the cache inside this steer block or, if it is unsteered on purpose (as a learned prefix is), "
@@ -37,8 +37,7 @@ class ActiveSteering:
         self._check_rows(offsets)
         self.table = OffsetTable(offsets, device, dtype)
         self._describe()
-        if offsets.rows <= _FEW_ROWS:  # cheap, and serves a capture that no ordinary pass precedes
-            self._make_room()
+        self._make_room()
 
     def set(self, strengths: Mapping[str, Strength]) -> None:
         with self._writing:
@@ -50,15 +49,16 @@ class ActiveSteering:
             elif self.captured:
                 raise ValueError(
                     "a CUDA graph has captured this block's table, which cannot grow: enter the block with every row "
-                    "and space that you will set, and run the model once in it before capturing"
+                    f"and space that you will set, and above {_FEW_ROWS} rows with as many distinct settings"
                 )
             else:  # a pass under way in another thread keeps the old table, in which its slots mean what they did
                 self.table = OffsetTable(offsets, table.device, table.dtype, table.capacity)
             self._describe()
 
     def _make_room(self) -> None:
-        """Grows the table to a slot for each row, since it cannot grow once a CUDA graph has captured it."""
-        if self.table.device.type == "cuda" and self.table.capacity < self.table.offsets.rows and not self.captured:
+        """Gives a small batch a slot for each row, since the table cannot grow once a CUDA graph has captured it."""
+        cramped = self.table.capacity < self.table.offsets.rows <= _FEW_ROWS
+        if cramped and self.table.device.type == "cuda" and not self.captured:
             with self._writing:
                 table = self.table
                 self.table = OffsetTable(table.offsets, table.device, table.dtype, table.offsets.rows)

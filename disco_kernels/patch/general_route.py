@@ -156,7 +156,7 @@ def _counts_tokens(cache: Any) -> bool:
     """Whether a cache can say how many tokens it holds. A recurrent model's state may not."""
     try:
         return isinstance(cache, Cache) and hasattr(cache, "layers") and cached_length(cache) is not None
-    except ValueError:
+    except (ValueError, AttributeError):
         return False
 
 

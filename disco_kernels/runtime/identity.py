@@ -3,7 +3,6 @@
 An identity is JSON, as docs/format.md describes. Making one reads each weight where it lies, as a forward pass does.
 """
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +15,7 @@ from ..compat import uncompiled
 from ..models.decoder import Model, find_decoder, home_of
 from ..models.eval_mode import in_eval_mode
 from ..models.sharding import is_sharded, local
-from ..patch.steer import active_steering_of, unsteered
+from ..patch.steer import unsteered
 
 Identity = dict[str, Any]
 
@@ -82,7 +81,7 @@ def difference(recorded: Mapping[str, Any], present: Mapping[str, Any]) -> str |
 def outputs(model: Model) -> dict[str, Any]:
     """Some of the unsteered model's logits for a few tokens, and how far another kind of GPU may move them."""
     device, dtype = home_of(find_decoder(model))
-    with unsteered(model) if active_steering_of(model) else contextlib.nullcontext(), in_eval_mode(model):
+    with unsteered(model), in_eval_mode(model):
         last = uncompiled(model)(input_ids=torch.arange(2, 10, device=device)[None], use_cache=False)[0][0, -1]
     return {"values": last[:: len(last) // 256 + 1].tolist(), "tolerance": max(1e-4, 4 * torch.finfo(dtype).eps)}
 

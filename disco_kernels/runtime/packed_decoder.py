@@ -190,6 +190,7 @@ class PackedDecoder:
             if chosen != "torch":
                 heads = attention_routes.run_on(chosen, queries, keys, values, call)
             else:
+                assert batch.addresses is None, "only a kernel can find the cache by its address"
                 if scoring.left not in groups:
                     groups[scoring.left] = reference.plan(queries, keys, call)
                 heads = reference.attend(queries, keys, values, call, groups[scoring.left])

@@ -147,7 +147,7 @@ class Steering:
     def __add__(self, other: Steering) -> Steering:
         """A steering whose offsets are the sum of both's. Stored strengths are folded in, and become 1.
 
-        It follows vectors that are being learned. It records a model, or template arguments, only if both agree.
+        It follows vectors that are being learned. It records a model, and each template argument, only if both agree.
         """
         if not isinstance(other, Steering):
             return NotImplemented
@@ -171,7 +171,8 @@ class Steering:
         vectors = dict(terms)
         seen = sorted({mark for part in (self, other) for mark in part.provenance.get("seen", ())})
         provenance: dict[str, Any] = {"method": "sum of steerings", "seen": seen}
-        if arguments := _common(*(part.provenance.get("template_arguments") for part in (self, other))):
+        ours, theirs = (part.provenance.get("template_arguments") or {} for part in (self, other))
+        if arguments := {k: v for k, v in (ours | theirs).items() if ours.get(k, v) == v}:
             provenance["template_arguments"] = arguments
         identity = _common(self.model_identity, other.model_identity)
         if self.model_identity and other.model_identity:  # one model may go by two names, and two by one

@@ -128,3 +128,9 @@ def test_other_shapes_are_refused_with_their_cause(tmp_path, name, content, caus
     (tmp_path / name).write_text(content)
     with pytest.raises(ValueError, match=cause):
         load_pairs(tmp_path / name)
+
+
+def test_json_that_is_no_conversation_stays_text():
+    record, message = '{"name": "Ann", "role": "user"}', '{"role": "user", "content": "Hi"}'
+    assert load_pairs(FRAME.assign(positive=record))[0].positive == record
+    assert Pairs([Pair("Write a message", message, "No")])[0].positive == message

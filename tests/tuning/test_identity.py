@@ -141,6 +141,12 @@ def test_a_conversation_and_its_templated_text_are_one_prompt(first):
         assert scored(dk.estimate(tiny_model(), tiny_tokenizer(), made_from[:-1]), test) == 1
 
 
+def test_a_scorers_own_attributes_are_not_mistaken_for_ours(job):
+    scorer = Margin()
+    scorer.judge, scorer.settings = "a model's name", "strict"
+    assert job.run(scorer=scorer).strengths == job.run(scorer=scorer).strengths
+
+
 def test_one_stem_with_other_options_is_another_question():
     pairs = [dk.Pair(f"Which is true?\n\n(A) {i}\n(B) no", "A", "B") for i in range(5)]
     assert scored(dk.estimate(tiny_model(), tiny_tokenizer(), pairs[:2]), pairs) == 3

@@ -21,7 +21,8 @@ class Judge(Protocol):
 
 def settings_of(judge: Judge) -> dict[str, Any]:
     """All that decides a judge's grades, as JSON values: its name, and its ``settings`` mapping if it has one."""
-    return {"name": judge.name, **getattr(judge, "settings", {})}
+    settings = getattr(judge, "settings", None)
+    return {"name": judge.name, **(settings if isinstance(settings, Mapping) else {})}
 
 
 class Reply(NamedTuple):
