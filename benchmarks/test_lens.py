@@ -8,7 +8,7 @@ import disco_kernels as dk
 from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, load, peak_bytes, prompts
 from disco_kernels.lenses.training import Trainer
 from disco_kernels.lenses.translators import Translators
-from disco_kernels.models.unembedding import plain_head
+from disco_kernels.models.unembedding import Unembedding
 from disco_kernels.ops import vocabulary
 
 
@@ -64,7 +64,7 @@ def test_training_step(race, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_answer_scores(race, name, rows):
     model, index = load(name), torch.arange(rows, device=DEVICE)
-    x, head = torch.randn(rows, model.config.hidden_size, device=DEVICE, dtype=DTYPE), plain_head(model)
+    x, head = torch.randn(rows, model.config.hidden_size, device=DEVICE, dtype=DTYPE), Unembedding(model).head
     contenders = {
         "ours": lambda: vocabulary.log_probabilities(x, head, index, index),
         "PyTorch": lambda: log_probabilities(model, x)[index, index],
