@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 import disco_kernels as dk
 from benchmarks.hooks import random_steering, twin, with_hooks
 from benchmarks.peers import DEVICE, DTYPE, MODELS, ON_GPU, SMOLLM, load
+from disco_kernels.data.prompts import Prompter
 from disco_kernels.tuning.examples import encode
 from disco_kernels.tuning.scorers.builtin import after
 
@@ -59,7 +60,7 @@ def test_estimate(race, tokenizer, name):
 
     def hooks(rows):
         for side in (pairs.positives, pairs.negatives):
-            for ids, ends in batches(encode(model, tokenizer, side), rows):
+            for ids, ends in batches(encode(model, Prompter(tokenizer), side), rows):
                 last[:] = torch.arange(len(ids), device=DEVICE), torch.tensor(ends, device=DEVICE)
                 hooked.model(ids, use_cache=False)
 
@@ -101,7 +102,7 @@ def test_multiple_choice_sweep(race, tokenizer, name):
     bench = dk.Bench(dk.patch(twin(model)), tokenizer, [steering.at(q=s, v=s) for s in strengths], 1)
 
     def hooks(rows):
-        examples = encode(model, tokenizer, [(after(scorer.primer, p.prompt), "A") for p in scorer.as_letters(pairs)])
+        examples = encode(model, Prompter(tokenizer), [(after(scorer.primer, p.prompt), "A") for p in scorer.as_letters(pairs)])
         for value in strengths:
             strength[0] = torch.full((1, 1, 1), value, device=DEVICE, dtype=DTYPE)
             for ids, ends in batches(examples, rows):  # one pass a question gives both letters' logits
@@ -119,7 +120,7 @@ class HookedPreference:
     name, procedure = "preference", "dense"
 
     def __call__(self, bench, pairs):
-        examples, grades = encode(bench.model, bench.tokenizer, [(p.prompt, a) for p in pairs for a in p[1:]]), []
+        examples, grades = encode(bench.model, bench.prompter, [(p.prompt, a) for p in pairs for a in p[1:]]), []
         for candidate in bench.candidates:
             offsets = candidate and {
                 s: candidate.vectors[s] * candidate.masks[s][..., None] * value
