@@ -102,7 +102,9 @@ def test_multiple_choice_sweep(race, tokenizer, name):
     bench = dk.Bench(dk.patch(twin(model)), tokenizer, [steering.at(q=s, v=s) for s in strengths], 1)
 
     def hooks(rows):
-        examples = encode(model, Prompter(tokenizer), [(after(scorer.primer, p.prompt), "A") for p in scorer.as_letters(pairs)])
+        examples = encode(
+            model, Prompter(tokenizer), [(after(scorer.primer, p.prompt), "A") for p in scorer.as_letters(pairs)]
+        )
         for value in strengths:
             strength[0] = torch.full((1, 1, 1), value, device=DEVICE, dtype=DTYPE)
             for ids, ends in batches(examples, rows):  # one pass a question gives both letters' logits
