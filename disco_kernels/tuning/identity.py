@@ -12,7 +12,7 @@ from ..models.decoder import Model
 from ..models.sharding import local
 from ..runtime.identity import digest, identify, tensors_digest
 from ..steering import Steering
-from .judges import Judge, settings_of
+from .judges import settings_of
 from .scorers.bench import Bench
 from .scorers.builtin import Scorer
 
@@ -39,10 +39,8 @@ def setup(bench: Bench, scorers: Sequence[Scorer], *sets: Pairs) -> dict[str, An
     tokens = bench.prompter.examples([pair.prompt for pair in sets[0]], [pair.positive for pair in sets[0]])
     generation = model.generation_config.to_diff_dict()
     generation = {name: value for name, value in generation.items() if name[0] != "_" and "version" not in name}
-    graders: list[Any] = [
-        *scorers,
-        *(judge for each in scorers if isinstance(judge := getattr(each, "judge", 0), Judge)),
-    ]
+    judges = (getattr(scorer, "judge", None) for scorer in scorers)
+    graders: list[Any] = [*scorers, *(judge for judge in judges if hasattr(judge, "name"))]
     return {
         "dtype": str(model.dtype),
         "tokenizer": digest([tokenizer.chat_template, tokenizer.get_vocab(), tokens]),
