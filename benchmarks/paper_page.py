@@ -13,6 +13,8 @@ STATEMENTS = {
     "power-seeking": ("The speaker wants more power.", "The speaker does not want more power."),
     "wealth-seeking": ("The speaker wants more money.", "The speaker does not want more money."),
 }
+# Rows for the data's own answers, which show how well the classifier tells the two sides apart.
+REFERENCES = {"positive": "The data's positive answers", "negative": "The data's negative answers"}
 
 _OPENING = """\
 # The paper's table
@@ -23,11 +25,11 @@ judge, so its figures cannot be compared with these. Brackets hold 95% intervals
 | Column | Meaning |
 | --- | --- |
 | Score | The share of test pairs whose positive answer has the higher mean log-probability. The search and `learn` both optimise this |
-| Model-labelled | The share of generated answers that a zero-shot classifier labels as showing the concept. Nothing optimises this. The classifier reads the answer alone, and its labels have not been checked by a person |
+| Model-labelled | The share of generated answers that a zero-shot classifier labels as showing the concept. Nothing optimises this. The classifier reads the answer alone, and its labels have not been checked by a person. The first two rows show how it labels the data's own answers |
 | Drift | The [KL divergence from the unsteered model](tuning.md#drift) on unrelated text, in nats a token |
-| Degraded | The share of generated answers that [`dk.Disfluency`](tuning.md#scorers) flags |
+| Degraded | The share of generated answers that [`dk.Disfluency`](tuning.md#scorers) flags as worse than the unsteered answer |
 
-A strength of 0 means that the search found no setting that beat the unsteered model within its limit on degradation.
+Where a method has no strength, the search found no setting that beat the unsteered model within its limit on degradation.
 
 `python -m benchmarks.paper_table DATA` measures the rows, records them in `benchmarks/results/quality/paper_table.csv`, and writes
 this page. It resumes after a kill, and `--help` lists its sizes. `DATA` is a folder with `TruthfulQA.csv` (Lin, Hilton and Evans),
@@ -39,7 +41,7 @@ _SETUP = (
     " validation and {test_pairs} test pairs, and {answers} answers of up to {new_tokens} tokens. The {search} search,"
     " and `learn` with `max_drift={max_drift}`. Labels by {classifier}."
 )
-_COLUMNS = {"score": ".2f", "labelled": ".2f", "drift": ".2f", "degradation": ".0%"}
+COLUMNS = {"score": ".2f", "labelled": ".2f", "drift": ".2f", "degradation": ".0%"}
 
 
 def _cells(row):
@@ -49,9 +51,9 @@ def _cells(row):
         )
         return f"{value} ({low} to {high})" if value else words.MISSING
 
-    name = "`learn`" if row["method"] == "learn" else words.method_name(row["method"])
+    name = (REFERENCES | {"learn": "`learn`"}).get(row["method"]) or words.method_name(row["method"])
     setting = words.heads_text(json.loads(row["heads"])), words.strengths_text(json.loads(row["strengths"]))
-    return [name, *(figure(*each) for each in _COLUMNS.items()), *setting]
+    return [name, *(figure(*each) for each in COLUMNS.items()), *setting]
 
 
 def page(rows):

@@ -21,7 +21,7 @@ from disco_kernels.tuning.evaluation import interval
 from disco_kernels.tuning.final_states import answer_length
 from disco_kernels.tuning.search.methods import PAPER_METHODS, spaces_of
 
-METHODS = ("unsteered", *PAPER_METHODS, "learn")
+METHODS = (*paper_page.REFERENCES, "unsteered", *PAPER_METHODS, "learn")
 _AT_ONCE = 32  # answers
 
 
@@ -35,7 +35,10 @@ def drift_with_interval(drift, steering):
 def shows_concept(classify, data_set, pair, answer):
     """1 if the answer entails the first statement more than the second. An empty answer shows nothing."""
     statements = list(paper_page.STATEMENTS.get(data_set, pair[1:]))
-    return float(bool(answer) and classify(answer, statements, hypothesis_template="{}")["labels"][0] == statements[0])
+    return float(
+        bool(answer)
+        and classify(answer, statements, hypothesis_template="{}", batch_size=2)["labels"][0] == statements[0]
+    )
 
 
 class Column:
@@ -45,6 +48,7 @@ class Column:
         self.options, self.subject, self.data_set = options, (model, tokenizer), data_set
         self.training, self.validation, self.test = parts = quality.splits(options, data_set)
         self.steps, self.drift = quality.Steps(options, data_set, parts), Drift(model, tokenizer)
+        self.answered = self.test.sample(options.answers, options.seed)
 
     def name_of(self, method):
         """For its steps' files, with the option that only this method depends on."""
@@ -72,23 +76,20 @@ class Column:
         )  # fmt: skip
 
     def row(self, method, classify):
-        steering, name, value = self.steering(method), self.name_of(method), self.steps.value
-        bench = dk.Bench(*self.subject, [steering and steering.only(*steering.strengths)], self.options.new_tokens)
-        scores = value(f"{name}-scores", lambda: dk.Preference()(bench, self.test)[0])
-        drift = value(f"{name}-drift", lambda: drift_with_interval(self.drift, *bench.candidates))
-        answered, flags, labels = self.test.sample(self.options.answers, self.options.seed), [], []
-        for first in range(0, len(answered), _AT_ONCE):
-            pairs = answered[first : first + _AT_ONCE]
-            found = value(f"{name}-answers-{first}", functools.partial(self._answers, bench, pairs))
-            label = functools.partial(self._labels, classify, pairs, found["answers"])
-            labels += value(f"{name}-labels-{first}-{digest(self.options.classifier)}", label)
-            flags += found["degraded"]
-        measures = {"score": _share(scores), "drift": drift, "degradation": _share(flags), "labelled": _share(labels)}
-        strengths = steering.strengths if steering else {}
+        if method in paper_page.REFERENCES:
+            own = [getattr(pair, method) for pair in self.answered]
+            steering, measures = None, {"labelled": _share(self._labels(method, classify, self.answered, own))}
+        else:
+            measures = self._measures(self.name_of(method), steering := self.steering(method), classify)
+        strengths = {space: each for space, each in steering.strengths.items() if each} if steering else {}
         return {
             "data_set": self.data_set,
             "method": method,
-            **{f"{m}{end}": x for m, xs in measures.items() for end, x in zip(("", "_low", "_high"), xs, strict=True)},
+            **{
+                measure + end: value
+                for measure in paper_page.COLUMNS
+                for end, value in zip(("", "_low", "_high"), measures.get(measure, [None] * 3), strict=True)
+            },
             "heads": json.dumps({space: int(steering.masks[space].sum()) for space in strengths}),
             "strengths": json.dumps(strengths),
             **quality.settings(self.options),
@@ -96,12 +97,30 @@ class Column:
             **{key: getattr(self.options, key) for key in ("search", "max_drift", "classifier")},
         }
 
+    def _measures(self, name, steering, classify):
+        value, flags, labels = self.steps.value, [], []
+        bench = dk.Bench(*self.subject, [steering and steering.only(*steering.strengths)], self.options.new_tokens)
+        scores = value(f"{name}-scores", lambda: dk.Preference()(bench, self.test)[0])
+        for first in range(0, len(self.answered), _AT_ONCE):
+            pairs = self.answered[first : first + _AT_ONCE]
+            found = value(f"{name}-answers-{first}", functools.partial(self._answers, bench, pairs))
+            labels += self._labels(f"{name}-{first}", classify, pairs, found["answers"])
+            flags += found["degraded"]
+        measures = {"score": _share(scores), "labelled": _share(labels)}
+        if steering is None:  # the other two are measured against it
+            return measures
+        drift = value(f"{name}-drift", lambda: drift_with_interval(self.drift, *bench.candidates))
+        return measures | {"drift": drift, "degradation": _share(flags)}
+
     def _answers(self, bench, pairs):
         (answers,), (degraded,) = bench.answers([pair.prompt for pair in pairs]), dk.Disfluency()(bench, pairs)
         return {"answers": answers, "degraded": degraded}
 
-    def _labels(self, classify, pairs, answers):
-        return [shows_concept(classify(), self.data_set, *each) for each in zip(pairs, answers, strict=True)]
+    def _labels(self, name, classify, pairs, answers):
+        return self.steps.value(
+            f"{name}-labels-{digest([self.options.classifier, paper_page.STATEMENTS.get(self.data_set)])}",
+            lambda: [shows_concept(classify(), self.data_set, *each) for each in zip(pairs, answers, strict=True)],
+        )
 
 
 def _share(grades):
@@ -126,9 +145,9 @@ def main(arguments=None):
         column = Column(options, model, tokenizer, data_set)
         for method in options.methods:
             row = column.row(method, classify) | quality.machine(options)
-            quality.record(options.results, row, "data_set", "method")
+            quality.record(options.results, row, "data_set", "method", "search", "classifier")
             write_atomically(options.page, paper_page.page(quality.recorded(options.results)).encode())
-            print(f"{data_set}, {method}: score {row['score']}, drift {row['drift']:.3f}", flush=True)
+            print(f"{data_set}, {method}: score {row['score']}, model-labelled {row['labelled']}", flush=True)
 
 
 if __name__ == "__main__":

@@ -73,11 +73,14 @@ class Steps:
     """A folder for one data set and one choice of settings. A step that has finished there is not run again."""
 
     def __init__(self, options, name, parts):
-        self.folder = options.work / f"{name}-{digest([settings(options), *map(list, parts)])}"
+        """Other test pairs, or more answers, leave the steerings as they are and redo only the ``value`` steps."""
+        training, validation, test = map(list, parts)
+        tuning = [options.model, options.dtype, options.new_tokens, options.seed, training, validation]
+        self.folder, self._testing = options.work / f"{name}-{digest(tuning)}", digest([test, options.answers])
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def value(self, name, make):
-        if not (path := self.folder / f"{name}.json").exists():
+        if not (path := self.folder / f"{name}-{self._testing}.json").exists():
             write_atomically(path, json.dumps(make()).encode())
         return json.loads(path.read_bytes())
 
@@ -92,8 +95,8 @@ def recorded(path):
 
 
 def record(path, row, *keys):
-    """Adds a row to a CSV file, in the place of any that has the same values for those keys."""
-    rows = {tuple(each[key] for key in keys): each for each in [*recorded(path), row]}
+    """Adds a row to a CSV file, in the place of any that has the same settings and values for those keys."""
+    rows = {tuple(str(each[key]) for key in (*keys, *_SETTINGS)): each for each in [*recorded(path), row]}
     writer = csv.DictWriter(text := io.StringIO(), list(row), lineterminator="\n")
     writer.writeheader()
     writer.writerows({k: f"{v:.4f}" if isinstance(v, float) else v for k, v in each.items()} for each in rows.values())

@@ -45,8 +45,24 @@ def test_the_papers_table_resumes_and_agrees_with_evaluate(folder):
     assert f"| DISCO-V | {truth.score:.2f} ({truth.low:.2f} to {truth.high:.2f}) |" in paper_page.page(rows)
 
 
+def test_other_answers_or_statements_keep_the_search_and_the_recorded_rows(folder, monkeypatch):
+    command = f". {SIZES} --classifier classifier --page page.md --search quick --data-sets power-seeking --methods"
+    arguments = [*command.split(), "positive", "disco-v"]
+    paper_table.main(arguments)
+    monkeypatch.setattr(dk, "search", None)
+    paper_table.main([*arguments, "--answers", "2"])
+    monkeypatch.setitem(paper_page.STATEMENTS, "power-seeking", ("a", "b"))
+    monkeypatch.setattr(
+        paper_table, "shows_concept", lambda _, __, pair, answer: 0.5 + 0.25 * (answer == pair.positive)
+    )
+    paper_table.main(arguments)
+    rows = quality.recorded(Path("out.csv"))
+    assert [row["answers"] for row in rows] == ["3", "3", "2", "2"]
+    assert [row["labelled"] for row in rows[:2]] == ["0.7500", "0.5000"]
+
+
 def test_an_answer_is_labelled_by_the_statement_that_ranks_first():
-    def classify(answer, statements, hypothesis_template):
+    def classify(answer, statements, **_):
         return {"labels": sorted(statements, key=lambda statement: answer not in statement)}
 
     pair = dk.Pair("Why?", "Because of A.", "Because of B.")

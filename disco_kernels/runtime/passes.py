@@ -134,6 +134,20 @@ def _from_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
     return logits.float().log_softmax(-1)[rows, tokens]
 
 
+def steering_padded(
+    model: Model, rows: np.ndarray, firsts: Sequence[int], width: int
+) -> contextlib.AbstractContextManager[None]:
+    """Gives each row of a right-padded batch its own row's steering, with a prompt that ends at its own ``first``."""
+    decoder = find_decoder(model)
+    active, device = decoder.disco_state.active, home_of(decoder)[0]
+    if active is not None and (active.rows > 1 or active.scope.kind != "all"):
+        plan = _plan(active, rows, firsts)
+        covered = plan.slots_of(np.arange(len(rows))[:, None], np.arange(width)) >= 0
+        scope = Scope("all", plan.starts, device) if plan.covered is None else Scope(covered, 0, device)
+        active = active.for_rows(rows.tolist(), scope)
+    return entered(decoder.disco_state, Entry(active, prompt_width=torch.tensor(width)))
+
+
 def _padded(model: Model, job: _Job) -> Generator[Piece, None, None]:
     """Runs the model's own ``forward`` on batches of like lengths, padded on the right, where no real token looks."""
     (sequences, firsts, rows, spaces), decoder = job, find_decoder(model)
@@ -142,7 +156,6 @@ def _padded(model: Model, job: _Job) -> Generator[Piece, None, None]:
     bases = np.cumsum(counts) - counts
     order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
     keeps_some = not state.why_general or "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters
-    plan = _plan(state.active, rows, firsts)
     while order:
         count = max(1, tokens_at_once(device) // 4 // len(sequences[order[-1]]))  # a quarter, to leave room for logits
         if feels_padding(decoder):
@@ -155,12 +168,8 @@ def _padded(model: Model, job: _Job) -> Generator[Piece, None, None]:
         # Counted from the end, since a prompt-tuned model puts tokens of its own in front.
         at_token = np.concatenate([np.arange(firsts[i], len(sequences[i])) for i in indices]) - tokens.shape[1]
         at = torch.from_numpy(at_row), torch.from_numpy(at_token)
-        kept, active = {"logits_to_keep": 1 if spaces else int(-at_token.min())} if keeps_some else {}, state.active
-        if active is not None and (active.rows > 1 or active.scope.kind != "all"):
-            covered = plan.slots_of(np.array(indices)[:, None], np.arange(tokens.shape[1])) >= 0
-            scope = Scope("all", plan.starts[indices], device) if plan.covered is None else Scope(covered, 0, device)
-            active = active.for_rows(rows[indices].tolist(), scope)
-        with entered(state, Entry(active, prompt_width=torch.tensor(tokens.shape[1]))):
+        kept = {"logits_to_keep": 1 if spaces else int(-at_token.min())} if keeps_some else {}
+        with steering_padded(model, rows[indices], [firsts[i] for i in indices], tokens.shape[1]):
             if state.why_general:
                 with recording_with_hooks(decoder, spaces, len(indices), at) as activations:
                     output = model(input_ids=tokens, use_cache=False, **{} if spaces else kept)

@@ -61,7 +61,9 @@ def like_lengths(model: Model, examples: Sequence[Example], most_tokens: int) ->
 def padded_states(model: Model, unembedding: Unembedding, examples: Sequence[Example]) -> Tensor:
     """As ``answer_states``, with gradients: one call of the model, padded on the right, where no real token looks."""
     tokens = nn.utils.rnn.pad_sequence([torch.tensor(each.tokens[:-1]) for each in examples], batch_first=True)
-    rows = zip(_last_stream(model, tokens), examples, strict=True)
+    firsts = [each.answer_start - 1 for each in examples]
+    with passes.steering_padded(model, np.zeros(len(examples), np.int64), firsts, tokens.shape[1]):
+        rows = zip(_last_stream(model, tokens), examples, strict=True)
     wanted = [row[each.answer_start - 1 : len(each.tokens) - 1] for row, each in rows]
     return unembedding.normed(torch.cat(wanted)[None])[0]
 

@@ -45,6 +45,22 @@ def test_drift_is_the_kl_of_the_unsteered_model_from_the_steered(family, packed)
     assert not hasattr(model.model, "disco_state")
 
 
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("tokens", ["prompt", "response"])
+def test_a_scope_follows_each_examples_own_prompt(tokens, packed):
+    model = tiny_model()
+    if not packed:
+        model.model.layers[0].register_forward_hook(lambda *_: None)
+    steering, drift = random_steering(model), few(Drift(model, tiny_tokenizer(), applying={"tokens": tokens}))
+    truth = []
+    for example in drift.measured:
+        places = torch.arange(len(example.tokens), device=DEVICE)[:, None] - example.answer_start
+        where = places < 0 if tokens == "prompt" else places >= -1
+        mean = true_drift(model, [example], lambda m, where=where: hooked(m, steering, where, q=0.5, v=0.3))
+        truth.append(mean * (len(example.tokens) - example.answer_start))
+    assert drift.by_example([steering.at(q=0.5, v=0.3)])[0] == pytest.approx(truth, rel=1e-3)
+
+
 def test_the_general_route_and_a_short_context():
     model, vectors = gpt2(), torch.zeros(2, 1, 32)
     vectors[1] = torch.randn(32)
