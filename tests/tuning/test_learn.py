@@ -128,6 +128,21 @@ def test_the_seed_decides_and_progress_is_shown(capsys):
     assert not torch.equal(learn(seed=2).vectors["v"], first.vectors["v"])
 
 
+def test_examples_that_are_left_out_or_used_twice_bring_a_warning():
+    good, bad = ([(pair.prompt, pair[side]) for pair in TRAIN] for side in (1, 2))
+    with pytest.warns(UserWarning, match="^2 examples have no answer of the other class"):
+        learn(pairs=dk.Pairs.unpaired([*good, ("lone", "y")], [*bad, ("alone", "n")]))
+    with pytest.warns(UserWarning, match="^3 validation pairs are also trained on"):
+        learn(validation=[*VALIDATION, *TRAIN[:3]])
+
+
+def test_a_model_that_cannot_carry_gradients_is_refused():
+    with torch.inference_mode():
+        model = tiny_model()
+    with pytest.raises(ValueError, match="inference_mode"):
+        learn(model)
+
+
 def test_the_users_texts_and_examples_with_no_prompt():
     model, tokenizer = tiny_model(), tiny_tokenizer(None, adds_bos=False)
     pairs = dk.Pairs.unpaired(*([f"{i} {word}" for i in range(8)] for word in ("yes", "no")))
@@ -215,11 +230,11 @@ def test_the_command(run):
 
 
 def test_the_command_resumes_after_a_kill(run):
-    command, kill = "learn pairs.csv --model model --max-steps 26 -o", ("torch.optim.Adam.step", 26, signal.SIGKILL)
+    command, kill = "learn pairs.csv --model model --max-steps 38 -o", ("torch.optim.Adam.step", 38, signal.SIGKILL)
     with short_texts(False):  # as in the other process
         assert command_in_a_process(f"{command} new", kill)[0] == KILLED
         assert Path("new.checkpoint").exists() and not Path("new").exists()
         with mock.patch.object(plan.Plan, "batch", autospec=True, side_effect=plan.Plan.batch) as batches:
             run(f"{command} new")
-    assert [call.args[1] for call in batches.call_args_list] == [24, 25]
-    assert dk.Steering.load("new").provenance["learning"]["steps"] == 26 and not Path("new.checkpoint").exists()
+    assert [call.args[1] for call in batches.call_args_list] == [36, 37]
+    assert dk.Steering.load("new").provenance["learning"]["steps"] == 38 and not Path("new.checkpoint").exists()

@@ -20,7 +20,7 @@ from disco_kernels.tuning.ranks import Team
 from tests.support import DEVICE, hooked, needs_triton, random_steering, tiny_model, tiny_tokenizer, tokens
 from tests.tuning.learning_cases import gpt2
 
-ENDS, PENALTY = [0, 3], 0.7
+PENALTY = 0.7
 
 
 def example(prompt, answer, seed):
@@ -29,7 +29,10 @@ def example(prompt, answer, seed):
     return Example(torch.cat(parts).tolist(), 4 + prompt)
 
 
-CHOICES = [Choice(example(n, a, a), example(n, b, 50 + b), n != 9) for n, a, b in [(3, 5, 2), (30, 1, 9), (9, 20, 20)]]
+CHOICES = [
+    Choice(example(prompt, good, good), example(prompt, bad, 50 + bad), tokens(echo, seed=echo).tolist())
+    for prompt, good, bad, echo in [(3, 5, 2, 6), (30, 1, 9, 1), (9, 20, 20, 0)]
+]
 UNRELATED = [example(2, 12, 70), example(7, 25, 71)]
 
 
@@ -47,9 +50,10 @@ def true_gradients(model, vectors, steered):
 
     usual = [log_probabilities(each)[:-1].detach() for each in UNRELATED]
     with steered(model):
-        for good, bad, ends in CHOICES:
+        for good, bad, echo in CHOICES:
             loss += F.softplus(surprise(good) - surprise(bad)) + 0.1 * surprise(good)
-            loss -= ends * 0.05 * (log_probabilities(good)[-1, ENDS].exp().sum().clamp(max=0.4) + 0.05).log()
+            if echo:
+                loss += 0.25 * F.softplus(3.5 - surprise(Example(good.tokens + echo, len(good.tokens))))
         for each, before in zip(UNRELATED, usual, strict=True):
             nats.append((before.exp() * (before - log_probabilities(each)[:-1])).sum(-1))
     loss, drift = loss / len(CHOICES), torch.cat(nats).mean()
@@ -59,7 +63,7 @@ def true_gradients(model, vectors, steered):
 
 def gradients(model, vectors, sign=1, first_layer=0):
     with unsteered(model):
-        ours = objective.Objective(model, UNRELATED, ENDS, Team())
+        ours = objective.Objective(model, UNRELATED, Team())
         return ours.gradients(vectors, first_layer, Batch(CHOICES, [0, 1], sign), PENALTY)
 
 
@@ -145,7 +149,7 @@ def test_a_pass_has_few_tokens_and_fewer_logits_and_shares_prefixes():
                 rows.append(out.numel() // 101)
             return out
 
-    many = [Choice(example(40 + i, 30, i), example(40 + i, 30, -i - 1), False) for i in range(12)]
+    many = [Choice(example(40 + i, 30, i), example(40 + i, 30, -i - 1), []) for i in range(12)]
     with unsteered(model):
         ours = objective.Objective(model, UNRELATED, [], Team())
         model.model.embed_tokens.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
@@ -179,6 +183,17 @@ def test_a_plan_deals_every_pair_once_an_epoch_and_uses_every_answer():
     assert len({text[:-1] for text in texts[4] + texts[5]}) == 8
     for sign, answers in {1: {"a", "b"}, -1: {"x"}}.items():
         assert {t[-1] for own, batch in zip(texts, batches, strict=True) if batch.sign == sign for t in own} == answers
+
+
+@pytest.mark.parametrize(
+    ("answer", "room", "echo"), [("abcdefgh", 99, " abcde"), ("ab", 99, " ab"), ("abc", 2, " a"), ("", 9, "")]
+)
+def test_an_echo_is_the_answers_beginning_and_fits_the_context(answer, room, echo):
+    prompter = Prompter(tokenizer := tiny_tokenizer())
+    (example,) = prompter.examples(["Q"], [answer])
+    model = tiny_model(max_position_embeddings=len(example.tokens) + room)
+    choice = Plan(model, prompter, dk.Pairs([dk.Pair("Q", answer, "x")]), None, seed=0).batch(0, 5).pairs[0]
+    assert choice.preferred == example and tokenizer.decode(choice.echo) == echo
 
 
 @needs_triton

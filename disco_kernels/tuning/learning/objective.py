@@ -30,9 +30,8 @@ from .cpu import FrozenOnCpu, product_dtype
 from .plan import Batch, Choice
 
 _LIKELIHOOD = 0.1  # the weight of the preferred answer's own loss, or a margin could come from making both unlikely
-_ENDING = 0.05  # the weight of ending the turn there, or answers run on and repeat the concept
-_PLAUSIBLE = 0.05  # an end that is far less likely than this, as in mid-sentence, is not insisted on
-_LIKELY = 0.4  # a greedy answer ends at this chance, and a greater one would cut answers short
+_REPEATING = 0.25  # the weight of beginning that answer again, or steered answers loop
+_UNLIKELY = 3.5  # nats a token; a repeat that is less likely than this costs little
 _TOKENS_A_PASS = 768
 _LOGITS_AT_ONCE = 2**23
 _FLOAT16_GAINS = (1024.0, 32.0, 1.0)  # on the loss, so that small gradients survive; the next is tried on overflow
@@ -45,7 +44,7 @@ class _Unit(NamedTuple):
 
     examples: Sequence[Example]
     unsteered: Tensor | None = None
-    ends: bool = False  # the first example has one more token, which stands for the end of the turn
+    echo: int = 0  # how many of the first example's last tokens repeat its answer
 
 
 def _tokens(unrelated: Sequence[_Unit]) -> int:
@@ -53,15 +52,14 @@ def _tokens(unrelated: Sequence[_Unit]) -> int:
 
 
 class Objective:
-    """It is made and used while the model is patched and unsteered. ``ends`` are the tokens that end a turn, if any."""
+    """It is made and used while the model is patched and unsteered."""
 
-    def __init__(self, model: Model, unrelated: Sequence[Example], ends: Sequence[int], team: Team) -> None:
+    def __init__(self, model: Model, unrelated: Sequence[Example], team: Team) -> None:
         self._model, self._team, self._decoder = model, team, find_decoder(model)
         self._unembedding, self._longest_to_share = Unembedding(model), longest_to_share(model)
         head, backend = self._unembedding.head, self._decoder.disco_state.backend
         self._head = head._replace(weight=head.weight.to(product_dtype(head.weight)))
         self._backend = backend if backend in vocabulary.BACKENDS else "auto"
-        self._ends = torch.tensor([end for end in ends if end < len(head.weight)], device=head.weight.device).long()
         states = answer_states(model, self._unembedding, unrelated).split(list(map(answer_length, unrelated)))
         self.unrelated = [_Unit([example], own) for example, own in zip(unrelated, states, strict=True)]
 
@@ -99,8 +97,8 @@ class Objective:
         return nats / _tokens(units)
 
     def _unit(self, pair: Choice) -> _Unit:
-        (tokens, start), ends = pair.preferred, pair.ends and bool(len(self._ends))
-        return _Unit([Example(tokens + [0] * ends, start), pair.other], ends=ends)
+        tokens, start = pair.preferred
+        return _Unit([Example(tokens + pair.echo, start), pair.other], echo=len(pair.echo))
 
     def _steered(self, offsets: Mapping[str, Tensor], strength: float) -> contextlib.AbstractContextManager[None]:
         return steer_privately(self._model, Steering(dict(offsets)).at(**dict.fromkeys(offsets, strength)))
@@ -158,21 +156,13 @@ class Objective:
         return torch.stack([loss, nats])
 
     def _loss(self, pairs: Sequence[_Unit], states: Sequence[Tensor]) -> Tensor:
-        answers = [
-            example.tokens[example.answer_start : stop]
-            for pair in pairs
-            for example, stop in zip(pair.examples, (-1 if pair.ends else None, None), strict=True)
-        ]
-        last = [own[-1:] for pair, own in zip(pairs, states[0::2], strict=True) if pair.ends]
-        counts, tokens = list(map(len, answers)), [token for answer in answers for token in answer]
-        within = [own[:count] for own, count in zip(states, counts, strict=True)]
-        surprises = self._divergences(within, torch.tensor(tokens, device=self._ends.device), self._as_certain)
-        preferred, other = torch.stack([each.mean() for each in surprises.split(counts)]).view(-1, 2).T
-        loss = (F.softplus(preferred - other) + _LIKELIHOOD * preferred).sum()
-        if not last:
-            return loss
-        chances = self._divergences(last, torch.cat(last), self._as_ending).neg().exp()
-        return loss - _ENDING * (chances.clamp(max=_LIKELY) + _PLAUSIBLE).log().sum()
+        tokens = [token for pair in pairs for each in pair.examples for token in each.tokens[each.answer_start :]]
+        surprises = self._divergences(states, torch.tensor(tokens, device=self._unembedding.device), self._as_certain)
+        counts = [(answer_length(p.examples[0]) - p.echo, p.echo, answer_length(p.examples[1])) for p in pairs]
+        parts = surprises.split([count for each in counts for count in each])
+        preferred, other = (torch.stack([each.mean() for each in parts[first::3]]) for first in (0, 2))
+        repeating = sum(F.softplus(_UNLIKELY - echo.mean()) for echo in parts[1::3] if len(echo))
+        return (F.softplus(preferred - other) + _LIKELIHOOD * preferred).sum() + _REPEATING * repeating
 
     def _divergences(self, states: Sequence[Tensor], sources: Tensor, target: Callable[[Tensor], Target]) -> Tensor:
         """Each token's loss against the ``target`` of its source. Only a few tokens' logits exist at a time."""
@@ -185,15 +175,5 @@ class Objective:
         return vocabulary.distribution(states.to(self._head.weight.dtype), self._head)
 
     def _as_certain(self, tokens: Tensor) -> Target:
-        return self._among(tokens[:, None], torch.ones(len(tokens), 1, device=tokens.device))
-
-    def _as_ending(self, states: Tensor) -> Target:
-        """The model's own choice among the ends, which gives the gradient of their summed probability."""
-        head, ends = self._head, self._ends
-        own = head._replace(weight=head.weight[ends], bias=None if head.bias is None else head.bias[ends])
-        shares = vocabulary.logits(states.to(own.weight.dtype), own).softmax(-1)
-        return self._among(ends.expand(len(states), -1), shares)
-
-    def _among(self, tokens: Tensor, shares: Tensor) -> Target:
-        probabilities = shares.new_zeros(len(tokens), len(self._head.weight)).scatter_(1, tokens, shares)
-        return probabilities, torch.special.entr(shares).sum(1)
+        probabilities = torch.zeros(len(tokens), len(self._head.weight), dtype=torch.float32, device=tokens.device)
+        return probabilities.scatter_(1, tokens[:, None], 1.0), probabilities.new_zeros(len(tokens))

@@ -10,22 +10,23 @@ from ...counts import checked_count
 from ...data import Pair, Pairs
 from ...data.items import Answered
 from ...data.prompts import Example, Prompter
-from ...models.decoder import Model
+from ...models.decoder import Model, context_of, find_decoder
 from ...runtime.identity import digest
 from ..examples import encode
 
 _EPOCHS = 2.25
 _STEPS = (72, 768)  # the fewest and the most, by default
 _PAIRS_A_STEP = (4, 16)
-_STEPS_A_ROUND = 24  # at least; each round ends in a validation
+_STEPS_A_ROUND = 36  # at least; each round ends in a validation
 _MOST_ROUNDS = 12
-_SUPPRESSING = 6  # one step in this many trains the negative strength
+_SUPPRESSING = 3  # one step in this many trains the negative strength
+_ECHO = 6  # tokens
 
 
 class Choice(NamedTuple):
     preferred: Example
     other: Example
-    ends: bool  # whether the model should learn to end its turn after the preferred answer
+    echo: list[int]  # the tokens that would follow the preferred answer if it began again; there may be none
 
 
 class Batch(NamedTuple):
@@ -55,8 +56,14 @@ class Plan:
             pairs.append(Pair(self._pairs[index].prompt, *answers))
         examples = encoded(self._model, self._prompter, [(p.prompt, answer) for p in pairs for answer in p[1:]])
         places = self._dealt(2, step, self._size * 3 // 4, unrelated)
-        ends = [sign > 0 and bool(pair.prompt) for pair in pairs]
-        return Batch(list(map(Choice, examples[0::2], examples[1::2], ends)), places, sign)
+        echoes = self._echoes(pairs, examples[0::2])
+        return Batch(list(map(Choice, examples[0::2], examples[1::2], echoes)), places, sign)
+
+    def _echoes(self, pairs: Sequence[Pair], preferred: Sequence[Example]) -> list[list[int]]:
+        answers = [pair.positive and f"{pair.positive} {pair.positive}" for pair in pairs]
+        twice = self._prompter.examples([pair.prompt for pair in pairs], answers)
+        context = context_of(find_decoder(self._model).config)
+        return [long.tokens[len(own.tokens) : context][:_ECHO] for long, own in zip(twice, preferred, strict=True)]
 
     def _dealt(self, stream: int, step: int, size: int, count: int) -> list[int]:
         """A step's ``size`` indices below ``count``, which are shuffled anew for each epoch."""

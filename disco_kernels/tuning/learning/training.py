@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ...counts import checked_count
 from ...data import Pair, Pairs
-from ...data.layouts import is_mistral_common
 from ...data.texts import Texts
 from ...models.decoder import Model, find_causal_lm, find_decoder
 from ...patch.activations import heads_in_model
@@ -25,7 +24,7 @@ from ...steering import Steering
 from ...steering.spaces import checked_spaces
 from ..drift import Drift
 from ..examples import as_pairs
-from ..identity import marks, origin
+from ..identity import marks, origin, was_seen
 from ..ranks import team_for
 from ..scorers import Bench
 from . import step_sizes
@@ -81,7 +80,12 @@ def learn(
     training, held_out = _training_and_validation(pairs, validation, seed)
     scored = held_out.sample(min(max(len(training) // 2, _VALIDATION_PAIRS[0]), _VALIDATION_PAIRS[1]), seed)
     find_causal_lm(model)  # raises if there is no unembedding
+    if any(weight.is_inference() for weight in model.parameters()):
+        raise ValueError("the model was made under torch.inference_mode(), so no gradient can pass through it")
     bench = Bench(model, tokenizer, [], 0, template_arguments=template_arguments)
+    seen = marks(bench.prompter, training)
+    if repeated := sum(was_seen(bench.prompter, pair, seen) for pair in scored):
+        warnings.warn(f"{repeated} validation pairs are also trained on, so their score will flatter", stacklevel=4)
     plan = Plan(model, bench.prompter, training, max_steps, seed)
     drift = Drift(model, tokenizer, drift_texts, template_arguments=bench.template_arguments)
     unrelated, dtype = drift.training[:_UNRELATED_EXAMPLES], str(model.dtype).removeprefix("torch.")
@@ -103,8 +107,7 @@ def learn(
         if saved:
             saved.resume(descent, rounds)
         with progress_bar("Learning", "step", team.shows(progress), total=plan.steps, initial=descent.steps) as bar:
-            ends = bench.prompter.ends(model) if tokenizer.chat_template or is_mistral_common(tokenizer) else None
-            objective = Objective(model, unrelated, ends or [], team)
+            objective = Objective(model, unrelated, team)
             if not descent.steps:
                 descent.units, descent.rates = step_sizes.measure(model, objective, masks, max_drift, team)
             try:
@@ -138,7 +141,7 @@ def learn(
             "rounds": rounds.rounds,
             "dtype": dtype,
             "template_arguments": bench.prompter.arguments,
-            "seen": sorted(marks(bench.prompter, training, held_out)),
+            "seen": sorted(seen | marks(bench.prompter, held_out)),
         },
     )
 
@@ -178,6 +181,9 @@ def _training_and_validation(
                 f"learn needs {role} prompts that each have a positive answer and a different negative one; "
                 "estimate also takes examples that are not paired"
             )
+    paired = sum(len(side) for index in range(len(given)) for side in given.answers(index))
+    if lone := len(given.positives) + len(given.negatives) - paired:
+        warnings.warn(f"{lone} examples have no answer of the other class, and are not trained on", stacklevel=5)
     return parts
 
 
