@@ -6,12 +6,18 @@ INSTALL := $(BIN)/python -m pip install --quiet
 OLDEST := $(VENV)/oldest
 # The newest Triton, which is ahead of the one that torch brings.
 NEWEST := $(VENV)/newest
+# vLLM has requirements of its own. With a GPU, name the Python of an environment that has the `vllm` extra.
+SERVING := $(VENV)/serving
+DISCO_VLLM_PYTHON ?= $(abspath $(SERVING))/bin/python
+# Its makers' newest release, laid over the CPU build.
+VLLM := 0.36.0
+VLLM_SAMPLE := -k "(test_a_batch and (llama or gemma2)) or (test_compiled and llama) or test_server and not crowd"
 PARALLEL := -n 2 --dist worksteal
 STATIC_SAMPLES := tests/kernels/test_triton_compiles.py::test_a_sample_of_launches
 # These test our own logic, on top of what the other tests show of a release.
 ANY_RELEASE := models/test_export_modes.py models/test_modes.py runtime/test_lower_layers.py lenses/test_tuned.py
 
-.PHONY: demo test test-oldest test-newest test-install lint bench gpu sanitize
+.PHONY: demo test test-oldest test-newest test-serving test-serving-newest test-install lint bench gpu sanitize
 
 demo: $(VENV)/.core
 	$(BIN)/disco-kernels demo
@@ -30,6 +36,14 @@ test-oldest: $(VENV)/.dev $(OLDEST)/.done
 
 test-newest: $(VENV)/.dev $(NEWEST)/.done
 	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/pytest $(PARALLEL) $(STATIC_SAMPLES) $(ARGS)
+
+test-serving: $(VENV)/.dev $(if $(findstring $(abspath $(SERVING)),$(DISCO_VLLM_PYTHON)),$(SERVING)/.done)
+	DISCO_VLLM_PYTHON=$(DISCO_VLLM_PYTHON) $(BIN)/pytest -m serving tests/serving $(ARGS)
+
+# A sample, since its GPU runner's Triton kernels are interpreted here.
+test-serving-newest: $(VENV)/.dev $(SERVING)-$(VLLM)/.done
+	DISCO_VLLM_PYTHON=$(abspath $(SERVING))/bin/python DISCO_VLLM_OVERLAY=$(abspath $(SERVING)-$(VLLM)) \
+		$(BIN)/pytest -m serving tests/serving $(VLLM_SAMPLE) $(ARGS)
 
 test-install: $(VENV)/.dev
 	$(BIN)/pytest -m install $(ARGS)
@@ -72,4 +86,14 @@ $(OLDEST)/.done: $(VENV)/.core
 $(NEWEST)/.done: $(VENV)/.core
 	rm -rf $(NEWEST)
 	$(INSTALL) --no-deps --target $(NEWEST) triton==3.9.0
+	touch $@
+
+$(SERVING)/.done: pyproject.toml constraints.txt tests/serving/install.py
+	$(PYTHON) -m venv --clear $(SERVING)
+	$(SERVING)/bin/python tests/serving/install.py
+	touch $@
+
+$(SERVING)-$(VLLM)/.done: $(SERVING)/.done
+	rm -rf $(@D)
+	$(SERVING)/bin/python tests/serving/install.py $(VLLM) $(@D)
 	touch $@

@@ -1,4 +1,4 @@
-"""Peers that run in processes of their own: vLLM's CPU build and llama.cpp. One that is absent gives no contender."""
+"""Peers that run in processes of their own: vLLM and llama.cpp. One that is absent gives no contender."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ import torch
 import disco_kernels as dk
 
 LOOPBACK = "127.0.0.1"
+VLLM_PYTHON, VLLM_MODE = os.environ.get("DISCO_VLLM_PYTHON"), os.environ.get("DISCO_VLLM_MODE", "compiled")
 VLLM_ENVIRONMENT = {
     "VLLM_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -56,9 +57,9 @@ def in_turns(process, generate):
             with contextlib.suppress(psutil.NoSuchProcess):
                 getattr(each, action)()
 
-    def turn(ids, new):
+    def turn(ids, new, *more):
         tell("resume")
-        made = generate(ids.tolist(), new)
+        made = generate(ids.tolist(), new, *more)
         tell("suspend")
         assert made == [new] * len(ids), made
 
@@ -69,23 +70,30 @@ def in_turns(process, generate):
 @contextlib.contextmanager
 def vllm(model, steering):
     """On an export of the steering, under the Python that DISCO_VLLM_PYTHON names."""
-    if model.dtype != torch.bfloat16 or not (python := os.environ.get("DISCO_VLLM_PYTHON")):
+    if model.dtype != torch.bfloat16 or not VLLM_PYTHON:
         yield {}
         return
-    mode = os.environ.get("DISCO_VLLM_MODE", "compiled")
     with tempfile.TemporaryDirectory() as folder:
         export = dk.export(model.name_or_path, steering, Path(folder, "export"), q=1.0, v=1.0)
-        command = [python, "-P", Path(__file__).with_name("vllm_worker.py"), export, mode]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with running(command, env=os.environ | VLLM_ENVIRONMENT, **pipes) as process:
+        with vllm_engine(export) as generate:
+            yield {f"vLLM, {VLLM_MODE}": generate}
 
-            def generate(prompts, new):
-                print(json.dumps([prompts, new]), file=process.stdin, flush=True)
-                return json.loads(process.stdout.readline())
 
-            if not process.stdout.readline():
-                raise RuntimeError("vLLM did not start; DISCO_VLLM_MODE=eager needs no compiler")
-            yield {f"vLLM, {mode}": in_turns(process, generate)}
+@contextlib.contextmanager
+def vllm_engine(model, variables=(), **options):
+    """Yields a function of prompts, the number of new tokens and, if there is one, each prompt's steering."""
+    options |= {"enforce_eager": {"eager": True, "compiled": False}[VLLM_MODE]}
+    command = [VLLM_PYTHON, "-P", Path(__file__).with_name("vllm_worker.py"), model, json.dumps(options)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with running(command, env=os.environ | VLLM_ENVIRONMENT | dict(variables), **pipes) as process:
+
+        def generate(prompts, new, steerings=None):
+            print(json.dumps([prompts, new, steerings or [None] * len(prompts)]), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        if not process.stdout.readline():
+            raise RuntimeError("vLLM did not start; DISCO_VLLM_MODE=eager needs no compiler")
+        yield in_turns(process, generate)
 
 
 @contextlib.contextmanager

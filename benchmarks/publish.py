@@ -2,6 +2,7 @@
 
 import csv
 import fnmatch
+import functools
 import json
 import re
 from collections import defaultdict
@@ -125,11 +126,13 @@ def cell(row):
     return "" if row is None else f"{float(row['ratio']) - 1:+.1%} ± {100 * float(row['margin']):.1f}"
 
 
-def modes_table(own):
-    found = {name.removeprefix("modes: "): r for name, r in own.items() if name.startswith("modes") and "plain" in r}
+def cost_table(subject, base, own):
+    """What each contender of a subject's cases adds to the time of ``base``, which is the first."""
+    prefix = f"{subject}: "
+    found = {name.removeprefix(prefix): r for name, r in own.items() if name.startswith(prefix) and base in r}
     columns = list(next(iter(found.values()), ()))[1:]
-    rows = [[f"`{name}`", duration(r["plain"]), *(cell(r[c]) for c in columns)] for name, r in found.items()]
-    return table(["Case", "Plain", *(column.capitalize() for column in columns)], rows)
+    rows = [[f"`{name}`", duration(r[base]), *(cell(r[c]) for c in columns)] for name, r in found.items()]
+    return table(["Case", *(column.capitalize() for column in (base, *columns))], rows)
 
 
 def overhead_table(own):
@@ -153,9 +156,11 @@ def sections():
     devices = list(dict.fromkeys(device for device, _ in found))
     missing = [card for card in CARDS if not any(card in device for device in devices)]
     parts = {"cards": f"Measured: {', '.join(devices)}. **Not measured: {', '.join(missing) or 'none'}.**"}
-    tables = {"peers": peer_table, "overhead": overhead_table, "modes": modes_table, "commands": command_table}
+    tables = {"peers": peer_table, "overhead": overhead_table, "commands": command_table}
+    for subject, base in ("modes", "plain"), ("serving", "no plugin"):
+        tables[subject] = functools.partial(cost_table, subject, base)
     for part, make in tables.items():
-        plot = "" if part in ("modes", "commands") else f"![{part}](plots/{part}-{{}}.svg)\n\n"
+        plot = f"![{part}](plots/{part}-{{}}.svg)\n\n" if part in ("peers", "overhead") else ""
         parts[part] = "\n\n".join(
             f"### {', '.join(where)}\n\n{plot.format(slug(*where))}{text}"
             for where, own in found.items()

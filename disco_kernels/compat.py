@@ -1,4 +1,4 @@
-"""Every private name of PyTorch, Transformers and accelerate that this library leans on.
+"""Every private name of PyTorch, Transformers, accelerate and vLLM that this library leans on.
 
 A new release may change any of them. tests/test_compat.py checks each one, and that no other module has its own.
 """
@@ -179,3 +179,8 @@ def hub_revision(config: Any) -> str | None:
 
 def has_device_mesh(model: nn.Module) -> bool:
     return getattr(model, "_device_mesh", None) is not None
+
+
+# vLLM. The tests in tests/serving check it.
+
+VLLM_PREPARE_INPUTS = "_prepare_inputs"  # the first model runner's method that lays out a step's tokens

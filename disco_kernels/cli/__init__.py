@@ -25,13 +25,14 @@ from . import (
     lens_train,
     probe,
     search,
+    serve,
     tune,
 )  # fmt: skip
 from .shared import leads
 
 _COMMANDS = (
-    demo, estimate, search, learn, evaluate, generate, chat, probe, lens, lens_train, lens_diagnose, export, info,
-    check, tune,
+    demo, estimate, search, learn, evaluate, generate, chat, probe, lens, lens_train, lens_diagnose, export, serve,
+    info, check, tune,
 )  # fmt: skip
 
 
@@ -43,15 +44,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         name = command.__name__.rpartition(".")[2].replace("_", " ")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run, shares_work=command in (estimate, search, learn, evaluate))
+        subparser.set_defaults(run=command.run, on_every_rank=command in (estimate, search, learn, evaluate, serve))
     words = list(sys.argv[1:] if arguments is None else arguments)
     at = words[:1] == ["--traceback"]
     if " ".join(words[at : at + 2]) in commands.choices:  # argparse has no commands of two words
         words[at : at + 2] = [" ".join(words[at : at + 2])]
-    options = parser.parse_args(words)
+    options, unknown = parser.parse_known_args(words)
+    options.passed_on = unknown
+    if unknown and options.run is not serve.run:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # tokens and answers hold more than some terminals can show
         sys.stdout.reconfigure(errors="backslashreplace")
-    if not leads() and not options.shares_work:
+    if not leads() and not options.on_every_rank:
         return 0
     try:
         with warnings.catch_warnings(), _ending_as_on_ctrl_c():

@@ -55,10 +55,14 @@ def identify(model: Model, run: bool = False, read: Callable[[str, Tensor], Tens
     for name, own in (*decoder.named_parameters(), *head.named_parameters("lm_head")):
         weight = read(name, own) if read else own
         readable = type(weight) in (Tensor, nn.Parameter) and not weight.is_meta
-        identity["samples"][name] = weight.detach().flatten()[:: weight.numel() // 16 + 1].tolist() if readable else []
+        identity["samples"][name] = sample_of(weight) if readable else []
         identity["checksums"][name] = _checksum(weight)
     identity["settings"] = _settings(model, decoder.config, [*decoder.modules(), head])
     return identity | ({"outputs": outputs(model)} if run else {})
+
+
+def sample_of(weight: Tensor) -> list[float]:
+    return weight.detach().flatten()[:: weight.numel() // 16 + 1].tolist()
 
 
 def difference(recorded: Mapping[str, Any], present: Mapping[str, Any]) -> str | None:

@@ -136,7 +136,7 @@ def _from_logits(logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
 
 def steering_padded(
     model: Model, rows: np.ndarray, firsts: Sequence[int], width: int
-) -> contextlib.AbstractContextManager[None]:
+) -> contextlib.AbstractContextManager[Entry]:
     """Gives each row of a right-padded batch its own row's steering, with a prompt that ends at its own ``first``."""
     decoder = find_decoder(model)
     active, device = decoder.disco_state.active, home_of(decoder)[0]

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-_DEFAULT_FILE = "steering.safetensors"
+DEFAULT_FILE = "steering.safetensors"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -12,7 +12,7 @@ def locate(source: str | os.PathLike[str], filename: str | None, revision: str |
     """The local file, downloaded if need be. Text that could be a mistyped path is never sent to the Hub."""
     path = Path(source)
     if path.is_dir():
-        return path / (filename or _DEFAULT_FILE)
+        return path / (filename or DEFAULT_FILE)
     if path.exists() or not isinstance(source, str):
         return path
     if source.startswith(("hf://", "https://")):
@@ -30,7 +30,7 @@ def _download(source: str, address: str, filename: str | None, revision: str | N
         raise ValueError(f"{source} is in a bucket, and steerings are read only from repositories; download it first")
     if revision and uri.revision and revision != uri.revision:
         raise ValueError(f"{source} names the revision {uri.revision!r}, and revision= names {revision!r}")
-    filename = "/".join(filter(None, [uri.path_in_repo.rstrip("/"), filename])) or _DEFAULT_FILE
+    filename = "/".join(filter(None, [uri.path_in_repo.rstrip("/"), filename])) or DEFAULT_FILE
     try:
         return Path(hf_hub_download(uri.id, filename, repo_type=uri.type, revision=revision or uri.revision))
     except Exception as error:  # the client's errors have no common base

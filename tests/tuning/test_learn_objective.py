@@ -151,7 +151,7 @@ def test_a_pass_has_few_tokens_and_fewer_logits_and_shares_prefixes():
 
     many = [Choice(example(40 + i, 30, i), example(40 + i, 30, -i - 1), []) for i in range(12)]
     with unsteered(model):
-        ours = objective.Objective(model, UNRELATED, [], Team())
+        ours = objective.Objective(model, UNRELATED, Team())
         model.model.embed_tokens.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
         with Watching():
             ours.gradients(small_vectors(model, "qv"), 0, Batch(many, [0], 1), 1.0)
