@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -11,6 +12,7 @@ from typing import NoReturn
 from ..serving import FOLDER_VARIABLE, register
 
 _LOOPBACK = "127.0.0.1"
+_OTHER_NODES = re.compile(r"(--(nnodes|headless|config|data-parallel-(address|backend))|-n|-dpa|-dpb|(.*=)?ray)(=|$)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +43,8 @@ def _environment(options: argparse.Namespace) -> dict[str, str]:
     if not plugins:
         raise ImportError("vLLM would not find the plugin, and would ignore steerings: install disco_kernels with pip")
     defaults, chosen = {"VLLM_NO_USAGE_STATS": "1"}, {FOLDER_VARIABLE: str(options.steerings.expanduser().absolute())}
-    if options.host == _LOOPBACK and "--headless" not in options.passed_on and "VLLM_HOST_IP" not in os.environ:
+    may_span_nodes = any(_OTHER_NODES.match(word.replace("_", "-")) for word in options.passed_on)
+    if options.host == _LOOPBACK and not may_span_nodes and not os.environ.keys() & {"VLLM_HOST_IP", "RAY_ADDRESS"}:
         defaults["VLLM_HOST_IP"] = _LOOPBACK  # vLLM's processes also talk to each other, with no authentication
         defaults |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"] * (sys.platform == "linux"), "lo")
     if "VLLM_PLUGINS" in os.environ:  # then vLLM loads no others

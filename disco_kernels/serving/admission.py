@@ -5,11 +5,13 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
+from vllm.entrypoints.generate.generative_scoring.serving import ServingGenerativeScoring
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.logger import init_logger
+from vllm.utils.torch_utils import set_default_torch_num_threads
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
@@ -23,16 +25,20 @@ from .worker import CONFIRM
 from .wrapping import after, before
 
 _LOG = init_logger("vllm.disco_kernels")  # only loggers below vLLM's own are shown
+# vLLM may fork this process next, and a child hangs if its parent has used OpenMP's threads.
+_one_thread = functools.partial(set_default_torch_num_threads, 1)
 
 
 class _Admission:
-    """``folder`` is that of this process's latest engine. The engine's core may run in a process of its own."""
+    """Holds the folder of this process's latest engine. An engine's core may run in a process of its own."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._folder = path, Folder(path)
+        with _one_thread():
+            self._path, self._folder = path, Folder(path)
 
     def start(self, _: None, processor: Any, *__: Any, **___: Any) -> None:
-        self._folder = processor.disco_folder = folder_for(processor.vllm_config, self._path)
+        with _one_thread():
+            self._folder = processor.disco_folder = folder_for(processor.vllm_config, self._path)
         processor.disco_confirmed = False
         _LOG.info("Requests can name these steerings: %s", ", ".join(self._folder.offsets))
 
@@ -63,6 +69,7 @@ def install(path: str) -> None:
         before(request, "to_sampling_params", admission.check_http)
     for request in ChatCompletionRequest, CompletionRequest:
         before(request, "to_beam_search_params", admission.check_beams)
+    before(ServingGenerativeScoring, "create_generative_scoring", _check_scoring)
 
     # Both engines are asked for their tasks once their workers are up, and before their first request.
     before(LLMEngine, "get_supported_tasks", _confirm)
@@ -99,6 +106,11 @@ def _confirming(processor: Any) -> Iterator[str]:
 
 def _check_inputs(processor: Any, request_id: str, prompt: Any, params: Any, *_: Any, **options: Any) -> None:
     _mix(processor.disco_folder, getattr(params, "extra_args", None), options.get("resumable", False))
+
+
+def _check_scoring(_: Any, request: Any, *__: Any, **___: Any) -> None:
+    if FIELD in request.model_extra or "vllm_xargs" in request.model_extra:
+        _refuse("/generative_scoring cannot be steered, since vLLM does not read its vllm_xargs")
 
 
 def _mix(folder: Folder, extra_args: Mapping[str, Any] | None, resumable: bool = False) -> Mix:

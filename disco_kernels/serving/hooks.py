@@ -20,6 +20,7 @@ class Selection:
 
     slots: Tensor  # for each token of the step; -1 is unsteered
     backend: str  # for calls that are not compiled
+    is_recorded: bool  # in CUDA graphs, which later steps replay
     is_idle: bool = True  # all slots are -1
 
 
@@ -28,12 +29,11 @@ class _Hook:
     table: Tensor  # float32 [slots, 1, columns]
     address: Tensor  # the table's, by which the Triton kernel finds it
     selection: Selection
-    place: int
 
 
 def hook(module: nn.Module, site: Site, table: Tensor, selection: Selection) -> None:
     """The hooks are plain functions that find their tensors on the module, as vLLM's stored compiled models must."""
-    own = _Hook(table, torch.tensor([table.data_ptr()], device=table.device), selection, site.place)
+    own = _Hook(table, torch.tensor([table.data_ptr()], device=table.device), selection)
     setattr(module, "disco_input" if site.is_input else "disco_output", own)
     if site.is_input:
         module.register_forward_pre_hook(_steer_input)
@@ -42,25 +42,19 @@ def hook(module: nn.Module, site: Site, table: Tensor, selection: Selection) -> 
 
 
 def _steer_input(module: Any, arguments: tuple[Any, ...]) -> Any:
-    return _steer_among(arguments, module.disco_input)
+    return _steer(arguments[0], module.disco_input), *arguments[1:]
 
 
 def _steer_output(module: Any, _: Any, output: Any) -> Any:
     own = module.disco_output
-    return _steer_among(output, own) if isinstance(output, tuple) else _steer(output, own)
-
-
-def _steer_among(values: tuple[Any, ...], own: _Hook) -> tuple[Any, ...]:
-    changed = list(values)
-    changed[own.place] = _steer(values[own.place], own)
-    return tuple(changed)
+    return (_steer(output[0], own), *output[1:]) if isinstance(output, tuple) else _steer(output, own)
 
 
 def _steer(x: Tensor, own: _Hook) -> Tensor:
     """``x`` is ``[tokens, columns]``, perhaps in a batch of one. The compiler fuses the sum into its neighbours."""
     selection = own.selection
     if not torch.compiler.is_compiling():
-        if selection.is_idle and x.is_cpu:  # a GPU may be recording a graph, which later steps replay
+        if selection.is_idle and not selection.is_recorded:
             return x
         if (chosen := route("offset", selection.backend, x)) != "torch":
             with contextlib.suppress(NeedsKernel):  # it has failed its check on this card

@@ -14,11 +14,13 @@ from ..steering.spaces import HEAD_SPACES, QKV_SPACES
 
 
 class Site(NamedTuple):
-    """A tensor that passes into or out of a module of a decoder layer."""
+    """The first argument or result of a module inside a decoder layer.
+
+    The layer itself is never one: when vLLM offloads a layer's weights, that layer's own hooks may run twice.
+    """
 
     path: str
     is_input: bool = False
-    place: int = 0  # among several arguments or results
 
 
 QKV = Site("self_attn.qkv_proj")
@@ -26,11 +28,13 @@ _SITES = dict.fromkeys(QKV_SPACES, QKV) | {
     "attn_in": Site("self_attn.qkv_proj", is_input=True),
     "head_out": Site("self_attn.o_proj", is_input=True),
     "attn_out": Site("self_attn.o_proj"),
-    "post_attn": Site("self_attn.o_proj"),  # adding to the stream equals adding to what goes into it
     "mlp_in": Site("mlp", is_input=True),
     "mlp_out": Site("mlp"),
-    "residual": Site("", place=-1),  # vLLM's own layers return the stream as two terms, which the next norm adds
+    # Adding to the stream equals adding to what is about to join it.
+    "post_attn": Site("self_attn.o_proj"),
+    "residual": Site("mlp"),
 }
+_POST_NORMS = {"post_attn": Site("post_attention_layernorm"), "residual": Site("post_feedforward_layernorm")}
 
 
 class Shard(NamedTuple):
@@ -65,11 +69,9 @@ def by_site(layer: nn.Module, offsets: Mapping[str, Tensor], shard: Shard) -> di
             space: shard.own(space, torch.zeros(shard.geometry.shape(space), device="cpu")) for space in QKV_SPACES
         }
         found[QKV] = torch.cat([own.pop(space, zeros[space]) for space in QKV_SPACES], 1)
+    sites = _SITES | (_POST_NORMS if hasattr(layer, _POST_NORMS["residual"].path) else {})  # Gemma 2 and 3
     for space, columns in own.items():
-        site = _SITES[space]
-        if space == "post_attn" and hasattr(layer, "post_feedforward_layernorm"):  # Gemma 2 and 3 have a norm between
-            site = Site("post_attention_layernorm")
-        elif site.path == "mlp" and hasattr(layer, "block_sparse_moe"):
+        if (site := sites[space]).path == "mlp" and hasattr(layer, "block_sparse_moe"):  # Mixtral
             site = site._replace(path="block_sparse_moe")
         found[site] = found.get(site, 0) + columns
     return found

@@ -17,7 +17,6 @@ ARCHITECTURES = (
 _SPLITS = "divides a batch's tokens, which would part them from their steering"
 _MODES = {  # a setting's place in vLLM's configuration: its option, and what is wrong with it
     "parallel_config.use_ubatching": ("--enable-dbo or --ubatch-size", _SPLITS),
-    "compilation_config.pass_config.enable_sp": ("the compiler pass enable_sp", _SPLITS),
     "parallel_config.enable_elastic_ep": ("--enable-elastic-ep", "starts workers whose steerings are not checked"),
     "kv_transfer_config": (
         "--kv-transfer-config or --kv-offloading-size",

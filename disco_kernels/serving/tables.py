@@ -16,10 +16,10 @@ class Tables:
     Args:
         offsets: For each name and space, ``[layers, heads, width]`` at weight 1.
         requests, tokens: The most in one step.
+        graphs: Whether vLLM may record CUDA graphs.
 
     Attributes:
         layout: All that a compiled model depends on, as text.
-        bytes: The memory taken on ``device``.
     """
 
     def __init__(
@@ -30,11 +30,13 @@ class Tables:
         requests: int,
         tokens: int,
         device: torch.device,
+        graphs: bool,
     ) -> None:
         layers = layers_of(model)
         found = {name: by_site(layers[min(layers)], each, shard) for name, each in offsets.items()}
         self._tokens = torch.arange(tokens, dtype=torch.int32, device=device)
-        self.selection = Selection(torch.full_like(self._tokens, -1), "auto" if device.type == "cuda" else "torch")
+        on_gpu = device.type == "cuda"
+        self.selection = Selection(torch.full_like(self._tokens, -1), "auto" if on_gpu else "torch", on_gpu and graphs)
         self._tables: dict[Site, Tensor] = {}  # [steered layers, slots, 1, columns]
         self._units: dict[Site, dict[str, Tensor]] = {}  # each steering's entry at weight 1
         self._slots: dict[Mix, int] = {}  # the least recently used first
@@ -48,8 +50,6 @@ class Tables:
                 self.layout += f"; {tuple(site)} in {steered}"
                 for index, table in zip(steered, self._tables[site], strict=True):
                     hook(module_at(layers[index], site, columns), site, table, self.selection)
-        held = *self._tables.values(), *(unit for each in self._units.values() for unit in each.values())
-        self.bytes = sum(each.nbytes for each in held)
 
     def select(self, mixes: Sequence[Mix], query_start_loc: Tensor) -> None:
         """Gives each request's tokens its mix. They run from its entry of ``query_start_loc`` up to the next.

@@ -1,11 +1,13 @@
 """In each of vLLM's workers: hooks the model, and before each step tells the tables whose tokens are where."""
 
+from pathlib import Path
 from typing import Any
 
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.v1.worker.worker_base import WorkerBase
 
 from ..compat import VLLM_PREPARE_INPUTS
+from ..runtime.identity import digest
 from .mix import Mix, mix_of, weights_in
 from .sites import Shard, final_norm_of
 from .support import folder_for, geometry_of
@@ -26,22 +28,27 @@ def _attach(worker: Any, path: str) -> None:
     """After the weights and any LoRA layers are in place, and before the model is compiled or captured."""
     config, runner = worker.vllm_config, worker.model_runner
     folder, model, limits = folder_for(config, path), runner.get_model(), config.scheduler_config
-    if (norm := final_norm_of(model)) is not None:
+    if (norm := final_norm_of(model)) is not None and config.load_config.load_format != "dummy":
         folder.check_weights(norm)
     shard = Shard(geometry_of(config), get_tensor_model_parallel_rank(), get_tensor_model_parallel_world_size())
-    tables = Tables(model, folder.offsets, shard, limits.max_num_seqs, limits.max_num_batched_tokens, runner.device)
-    # vLLM's cache of compiled models does not notice hooks, and would give back a model without them.
-    config.additional_config = {**config.additional_config, "disco_kernels": tables.layout}
-    if hasattr(runner, "model_memory_usage"):  # from which a GPU's worker works out the room for its KV cache
-        runner.model_memory_usage += tables.bytes
+    sizes, graphs = (limits.max_num_seqs, limits.max_num_batched_tokens), not config.model_config.enforce_eager
+    tables = Tables(model, folder.offsets, shard, *sizes, runner.device, graphs)
+    _part_compile_cache(config, digest(tables.layout))
     _follow_requests(runner, tables)
-    digest = folder.digest()
+    own = folder.digest()
 
     def confirm(expected: str) -> None:
-        if digest != expected:
+        if own != expected:
             raise ValueError(f"the steerings in {path} on rank {worker.rank} differ from the front end's")
 
     setattr(worker, CONFIRM, confirm)
+
+
+def _part_compile_cache(config: Any, layout: str) -> None:
+    """vLLM's cache of compiled models does not notice hooks, and would give back a model with other ones, or none."""
+    config.additional_config = {**config.additional_config, "disco_kernels": layout}
+    if own := config.compilation_config.cache_dir:  # vLLM uses a folder that the user chose whatever the settings
+        config.compilation_config.cache_dir = str(Path(own, f"disco-{layout}"))
 
 
 def _follow_requests(runner: Any, tables: Tables) -> None:

@@ -3,20 +3,44 @@
 One process serves many engines in turn, since importing vLLM takes longer than any test.
 """
 
+import contextlib
 import gc
 import json
 import os
 import sys
 import traceback
+from unittest import mock
+
+
+@contextlib.contextmanager
+def compiling_as_on_a_gpu():
+    """On a CPU, vLLM would swap its own compiler, which cuts the model into pieces, for a plainer one."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def keep_mode(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    with (
+        mock.patch.object(CpuPlatform, "check_and_update_config", staticmethod(keep_mode)),
+        mock.patch.object(FixFunctionalizationPass, "__call__", lambda *_: None),  # it names CUDA's kernels
+    ):
+        yield
 
 
 class Engines:
     llm = None
 
-    def start(self, model, **options):
+    def start(self, model, piecewise=False, **options):
         from vllm import LLM
         from vllm.distributed import cleanup_dist_env_and_memory
         from vllm.model_executor.models import registry
+        from vllm.platforms import current_platform
 
         registry._run_in_subprocess = lambda inspect: inspect()  # it would import vLLM again for each family
         if self.llm:
@@ -24,7 +48,13 @@ class Engines:
             self.llm = None
             gc.collect()
         cleanup_dist_env_and_memory()
-        self.llm = LLM(model, skip_tokenizer_init=True, disable_log_stats=False, **options)
+        with compiling_as_on_a_gpu() if piecewise and current_platform.is_cpu() else contextlib.nullcontext():
+            self.llm = LLM(model, skip_tokenizer_init=True, disable_log_stats=False, **options)
+
+    def pieces_compiled(self):
+        from vllm.compilation.counter import compilation_counter
+
+        return compilation_counter.num_piecewise_graphs_seen
 
     def generate(self, requests, adapter=None):
         from vllm import SamplingParams

@@ -18,6 +18,7 @@ PYTHON = os.environ.get("DISCO_VLLM_PYTHON", sys.executable)
 QUIET = {
     "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TRITON_F32_DEFAULT": "ieee",  # its attention on a GPU would otherwise round float32 to TF32
 }  # fmt: skip
 # One of the makers' releases on a CPU. Where no GPU is visible, it keeps its Triton kernels, which are interpreted.
 if OVERLAY := os.environ.get("DISCO_VLLM_OVERLAY"):
@@ -71,7 +72,7 @@ def true_logprobs(model, steerings, weights, prompt, answer):
     dk.patch(model, backend="torch")
     with dk.steer(model, named, weights=weights) if named else contextlib.nullcontext():
         logits = model(torch.tensor([prompt + answer[:-1]], device=DEVICE)).logits
-    return logits[0, len(prompt) - 1 :].log_softmax(-1).cpu()
+    return logits[0, len(prompt) - 1 :].float().log_softmax(-1).cpu()
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from tests.serving.support import (
     text_of,
     true_logprobs,
 )
-from tests.support import VOCABULARY, random_steering, tiny_tokenizer, tokens, with_lora
+from tests.support import VOCABULARY, assert_as_accurate, random_steering, tiny_tokenizer, tokens, with_lora
 
 pytestmark = pytest.mark.serving
 
@@ -112,12 +112,28 @@ def test_two_ranks(engine, family, sizes, option):
     assert engine.check() == [0] * 5 and engine.check() == [64] * 5
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_compiled(engine, family):
-    engine.start(family, enforce_eager=False)
+@pytest.mark.parametrize(("family", "piecewise"), [("llama", True), ("gemma2", False)])
+def test_compiled(engine, family, piecewise):
+    before = engine.call("pieces_compiled")
+    engine.start(family, enforce_eager=False, piecewise=piecewise)
+    assert engine.call("pieces_compiled") > before or not piecewise
     engine.check([{}], [PROMPT[:9]])
     assert engine.check() == [0] * 5 and engine.check() == [64] * 5
     engine.check([{}], [PROMPT[:9]])
+
+
+def test_with_vllms_default_dtype_and_compiler(engine):
+    engine.start(dtype="bfloat16", enforce_eager=False)
+    requests = [
+        {"prompt": PROMPT, "max_tokens": 1, "logprobs": VOCABULARY, "extra_args": {"steering": text_of(w)}}
+        for w in BATCH
+    ]
+    ours = torch.tensor([row["logprobs"][0] for row in engine.call("generate", requests=requests)])
+    truth, plain = (
+        torch.stack([true_logprobs(model, STEERINGS, weights, PROMPT, [0]) for weights in BATCH])
+        for model in (engine.model, small_model().bfloat16())
+    )
+    assert_as_accurate(ours, plain, truth)
 
 
 def test_a_stored_compiled_model_serves_only_the_same_spaces_and_layers(engine):

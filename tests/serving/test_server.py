@@ -127,6 +127,9 @@ def test_a_steering_that_vllm_would_drop_is_refused(server):
         complete(server.client, "warm", use_beam_search=True, n=2)
     with pytest.raises(openai.BadRequestError, match="belongs inside vllm_xargs"):
         server.client.chat.completions.create(model="m", messages=MESSAGES, extra_body={"steering": "warm"})
+    scoring = {"query": [2], "items": [[3]], "label_token_ids": [4], "vllm_xargs": {"steering": "warm"}}
+    with pytest.raises(openai.BadRequestError, match="generative_scoring cannot be steered"):
+        server.client.post(f"http://127.0.0.1:{server.port}/generative_scoring", body=scoring, cast_to=object)
 
 
 async def crowd(server, seed):

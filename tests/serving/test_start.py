@@ -41,7 +41,14 @@ def test_the_command_stays_on_loopback_and_passes_options_on(serve, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("more", "variables"), [("--host 192.0.2.1", {}), ("--headless", {}), ("", {"VLLM_HOST_IP": "192.0.2.1"})]
+    ("more", "variables"),
+    [
+        *(
+            (more, {})
+            for more in ("--host 192.0.2.1", "--headless", "--nnodes=2", "--distributed_executor_backend ray")
+        ),
+        ("", {"VLLM_HOST_IP": "192.0.2.1"}),
+    ],
 )
 def test_other_nodes_can_be_reached_when_the_command_is_told_so(serve, more, variables):
     words, added = serve(f"m --steerings mine {more}", VLLM_PLUGINS="theirs", **variables)

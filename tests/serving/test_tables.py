@@ -27,7 +27,7 @@ def steered(offsets=OFFSETS, columns=24, rank=0, ranks=1):
     model.model = nn.ModuleDict({"layers": nn.ModuleList([nn.Identity(), *layers])})
     for each in projections:
         each.output_size_per_partition = columns
-    return Tables(model, offsets, Shard(GEOMETRY, rank, ranks), 3, TOKENS, DEVICE), projections
+    return Tables(model, offsets, Shard(GEOMETRY, rank, ranks), 3, TOKENS, DEVICE, graphs=True), projections
 
 
 def select(tables, requests):
@@ -100,7 +100,7 @@ def test_only_steered_layers_are_hooked_and_the_layout_says_which():
     late = {"a": {"v": OFFSETS["a"]["v"] * torch.tensor([1, 0, 1])[:, None, None]}}
     tables, projections = steered(late)
     assert [bool(each._forward_hooks) for each in projections] == [False, True]
-    assert tables.layout != steered()[0].layout and tables.bytes == (3 + 1) * 24 * 4
+    assert tables.layout != steered()[0].layout
 
 
 def test_a_projection_of_another_width_is_refused():
