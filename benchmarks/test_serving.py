@@ -52,4 +52,4 @@ def test_requests(race, engines, rows, tokens, new):
         "no request steered": lambda: plugin(ids, new),
         "a setting for each request": steered,
     }
-    race(contenders, 10, graphs=False, beside=contenders, seconds=30 if ON_GPU else 100)
+    race(contenders, 10, graphs=False, beside=contenders, seconds=30 if ON_GPU else 70)
