@@ -186,7 +186,7 @@ def test_a_plan_deals_every_pair_once_an_epoch_and_uses_every_answer():
 
 
 @pytest.mark.parametrize(
-    ("answer", "room", "echo"), [("abcdefgh", 99, " abcde"), ("ab", 99, " ab"), ("abc", 2, " a"), ("", 9, "")]
+    ("answer", "room", "echo"), [("abcdefgh", 99, " abcde"), ("ab", 99, " ab"), ("abc", 2, " a"), ("abc", 0, "")]
 )
 def test_an_echo_is_the_answers_beginning_and_fits_the_context(answer, room, echo):
     prompter = Prompter(tokenizer := tiny_tokenizer())

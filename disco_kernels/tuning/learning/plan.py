@@ -60,7 +60,7 @@ class Plan:
         return Batch(list(map(Choice, examples[0::2], examples[1::2], echoes)), places, sign)
 
     def _echoes(self, pairs: Sequence[Pair], preferred: Sequence[Example]) -> list[list[int]]:
-        answers = [pair.positive and f"{pair.positive} {pair.positive}" for pair in pairs]
+        answers = [f"{pair.positive} {pair.positive}" for pair in pairs]
         twice = self._prompter.examples([pair.prompt for pair in pairs], answers)
         context = context_of(find_decoder(self._model).config)
         return [long.tokens[len(own.tokens) : context][:_ECHO] for long, own in zip(twice, preferred, strict=True)]
