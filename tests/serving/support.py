@@ -18,6 +18,7 @@ PYTHON = os.environ.get("DISCO_VLLM_PYTHON", sys.executable)
 QUIET = {
     "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
     "TRITON_F32_DEFAULT": "ieee",  # its attention on a GPU would otherwise round float32 to TF32
 }  # fmt: skip
 # One of the makers' releases on a CPU. Where no GPU is visible, it keeps its Triton kernels, which are interpreted.

@@ -161,11 +161,11 @@ async def crowd(server, seed):
 
 def test_a_crowd_of_requests_and_the_servers_memory(server):
     megabytes = []
-    for seed in range(8):
+    for seed in range(14):
         results = asyncio.run(crowd(server, seed))
         megabytes.append(sum(each.memory_info().rss for each in server.members()) / 2**20)
         assert len(results) == 160
-        for result in results if seed in (0, 7) else ():
+        for result in results if seed in (0, 13) else ():
             assert_own(server, *result)
     print("memory after each crowd, in MiB:", [round(each, 1) for each in megabytes])
-    assert megabytes[-1] < megabytes[2] + 10
+    assert megabytes[-1] < megabytes[-6] + 10
