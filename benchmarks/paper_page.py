@@ -5,6 +5,7 @@ import json
 from benchmarks import quality
 from benchmarks.publish import DOCS, table
 from disco_kernels.report import words
+from disco_kernels.tuning.search.methods import PAPER_METHODS
 
 PAGE = DOCS / "paper-table.md"
 DATA_SETS = (*quality.CONCEPTS, "TruthfulQA")
@@ -15,6 +16,7 @@ STATEMENTS = {
 }
 # Rows for the data's own answers, which show how well the classifier tells the two sides apart.
 REFERENCES = {"positive": "The data's positive answers", "negative": "The data's negative answers"}
+METHODS = (*REFERENCES, "unsteered", *PAPER_METHODS, "learn")
 
 _OPENING = """\
 # The paper's table
@@ -44,6 +46,10 @@ _SETUP = (
 COLUMNS = {"score": ".2f", "labelled": ".2f", "drift": ".2f", "degradation": ".0%"}
 
 
+def _name(method):
+    return (REFERENCES | {"learn": "`learn`"}).get(method) or words.method_name(method)
+
+
 def _cells(row):
     def figure(measure, spec):
         value, low, high = (
@@ -51,9 +57,8 @@ def _cells(row):
         )
         return f"{value} ({low} to {high})" if value else words.MISSING
 
-    name = (REFERENCES | {"learn": "`learn`"}).get(row["method"]) or words.method_name(row["method"])
     setting = words.heads_text(json.loads(row["heads"])), words.strengths_text(json.loads(row["strengths"]))
-    return [name, *(figure(*each) for each in COLUMNS.items()), *setting]
+    return [_name(row["method"]), *(figure(*each) for each in COLUMNS.items()), *setting]
 
 
 def page(rows):
@@ -64,13 +69,16 @@ def page(rows):
         for row in rows:
             if row["data_set"] == data_set:
                 by_setup.setdefault(_SETUP.format(**row | {"max_drift": float(row["max_drift"])}), []).append(row)
-        if by_setup:
-            choice = '"{}" and "{}"'.format(*STATEMENTS[data_set]) if data_set in STATEMENTS else None
-            choice = choice or "the question's best correct answer and its best incorrect one."
-            parts += [f"## {data_set[0].upper()}{data_set[1:]}", f"The classifier chooses between {choice}"]
+        choice = '"{}" and "{}"'.format(*STATEMENTS[data_set]) if data_set in STATEMENTS else None
+        choice = choice or "the question's best correct answer and its best incorrect one."
+        parts.append(f"## {data_set[0].upper()}{data_set[1:]}")
+        parts.append(f"The classifier chooses between {choice}" if by_setup else "**Not measured.**")
         for setup, own in by_setup.items():
             header = ["Method", "Score", "Model-labelled", "Drift", "Degraded", "Steers", "Strength"]
-            parts += [setup, table(header, list(map(_cells, own)))]
+            found = {row["method"]: _cells(row) for row in own}
+            parts += [setup, table(header, [found[method] for method in METHODS if method in found])]
+            if missing := [_name(method) for method in METHODS if method not in found and method not in REFERENCES]:
+                parts.append(f"**Not measured:** {', '.join(missing)}.")
     return "\n\n".join(parts) + "\n"
 
 

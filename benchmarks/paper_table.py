@@ -21,7 +21,6 @@ from disco_kernels.tuning.evaluation import interval
 from disco_kernels.tuning.final_states import answer_length
 from disco_kernels.tuning.search.methods import PAPER_METHODS, spaces_of
 
-METHODS = (*paper_page.REFERENCES, "unsteered", *PAPER_METHODS, "learn")
 _AT_ONCE = 32  # answers
 
 
@@ -132,7 +131,7 @@ def main(arguments=None):
     parser = quality.parser_for(__doc__, "paper_table.csv")
     add = parser.add_argument
     add("--data-sets", nargs="+", choices=paper_page.DATA_SETS, default=paper_page.DATA_SETS)
-    add("--methods", nargs="+", choices=METHODS, default=METHODS)
+    add("--methods", nargs="+", choices=paper_page.METHODS, default=paper_page.METHODS)
     add("--search", choices=["quick", "default", "exhaustive"], default="default")
     add("--max-drift", type=float, default=0.25, help="for learn")
     add("--classifier", default="facebook/bart-large-mnli")

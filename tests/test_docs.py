@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import disco_kernels as dk
-from benchmarks import publish
+from benchmarks import paper_page, publish, quality
 from disco_kernels.cli import main
 from disco_kernels.tuning import judges
 from tests.conftest import SMOLLM
@@ -102,3 +102,7 @@ def test_the_benchmark_page_is_the_recorded_data_with_a_reason_for_each_slower_r
 def test_the_benchmark_pages_of_gpu_runs_are_the_recorded_data():
     for name, text in publish.gpu_pages().items():
         assert text == (ROOT / "docs" / name).read_text("utf-8")
+
+
+def test_the_papers_table_is_the_recorded_data():
+    assert paper_page.page(quality.recorded(quality.RESULTS / "paper_table.csv")) == paper_page.PAGE.read_text("utf-8")
