@@ -40,8 +40,9 @@ def main(job):
 
     bench.continuations, bench.answer_log_probabilities, journal.Journal.add = generating, scoring, adding
     model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=getattr(torch, job["dtype"])).to(job["device"])
+    vectors, accuracy = ({s: torch.tensor(each) for s, each in job[part].items()} for part in ("vectors", "accuracy"))
     tuned = dk.search(
-        model, AutoTokenizer.from_pretrained(job["model"]), dk.Steering.load(folder / "estimated.safetensors"),
+        model, AutoTokenizer.from_pretrained(job["model"]), dk.Steering(vectors, accuracy=accuracy),
         [dk.Pair(*pair) for pair in job["validation"]], max_new_tokens=job["new_tokens"],
         journal=folder / "released.jsonl",
     )  # fmt: skip

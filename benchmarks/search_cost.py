@@ -23,12 +23,14 @@ RELEASE = "e467fa8"
 SEARCHES = ("default", "exhaustive", "released")
 
 
-def released(options, steps, validation, device):
+def released(options, steps, estimated, validation, device):
     with tempfile.TemporaryDirectory() as source:
         subprocess.run(["git", "archive", RELEASE, "-o", f"{source}/code.tar"], cwd=quality.ROOT, check=True)
         subprocess.run(["tar", "-xf", "code.tar"], cwd=source, check=True)
         job = quality.settings(options) | {"device": str(device), "validation": list(validation)}
         job |= {"folder": str(steps.folder), "source": source}
+        for part in "vectors", "accuracy":  # that release cannot read today's steering files
+            job[part] = {space: each.tolist() for space, each in getattr(estimated, part).items()}
         command = [sys.executable, Path(__file__).with_name("released_search.py")]
         subprocess.run(command, input=json.dumps(job), text=True, env=os.environ | {"PYTHONPATH": source}, check=True)
     tuned = dk.Steering.load(steps.folder / "released-found.safetensors")
@@ -54,7 +56,7 @@ def compare(options, model, tokenizer, concept, search):
 
     def find():
         if search == "released":
-            return released(options, steps, validation, model.device)
+            return released(options, steps, estimated, validation, model.device)
         own = {"exhaustive": search == "exhaustive", "journal": steps.folder / f"{search}.jsonl"}
         return dk.search(model, tokenizer, estimated, validation, **own, **length)
 
