@@ -4,8 +4,6 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 # The oldest supported releases, laid over the environment.
 OLDEST := $(VENV)/oldest
-# The newest Triton, which is ahead of the one that torch brings.
-NEWEST := $(VENV)/newest
 # vLLM has requirements of its own. With a GPU, name the Python of an environment that has the `vllm` extra.
 SERVING := $(VENV)/serving
 DISCO_VLLM_PYTHON ?= $(abspath $(SERVING))/bin/python
@@ -16,8 +14,10 @@ PARALLEL := -n 2 --dist worksteal
 STATIC_SAMPLES := tests/kernels/test_triton_compiles.py::test_a_sample_of_launches
 # These test our own logic, on top of what the other tests show of a release.
 ANY_RELEASE := models/test_export_modes.py models/test_modes.py runtime/test_lower_layers.py lenses/test_tuned.py
+# httpcore2 2.19 cannot connect if the environment sets this to more than 24 days.
+export HF_HUB_ETAG_TIMEOUT := 300
 
-.PHONY: demo test test-oldest test-newest test-serving test-serving-newest test-install lint bench gpu sanitize
+.PHONY: demo test test-oldest test-serving test-serving-newest test-install lint bench gpu sanitize
 
 demo: $(VENV)/.core
 	$(BIN)/disco-kernels demo
@@ -33,9 +33,6 @@ test-oldest: $(VENV)/.dev $(OLDEST)/.done
 		tests/kernels/test_triton_qkv.py tests/ops/test_vocabulary.py $(STATIC_SAMPLES) \
 		$(addprefix --ignore=tests/,$(ANY_RELEASE)) \
 		-k "(test_triton_ or test_vocabulary or not (triton or cublas)) and not (inductor or rope_scaling)" $(ARGS)
-
-test-newest: $(VENV)/.dev $(NEWEST)/.done
-	PYTHONPATH=$(abspath $(NEWEST)) $(BIN)/pytest $(PARALLEL) $(STATIC_SAMPLES) $(ARGS)
 
 test-serving: $(VENV)/.dev $(if $(findstring $(abspath $(SERVING)),$(DISCO_VLLM_PYTHON)),$(SERVING)/.done)
 	DISCO_VLLM_PYTHON=$(DISCO_VLLM_PYTHON) $(BIN)/pytest -m serving tests/serving $(ARGS)
@@ -83,12 +80,7 @@ $(OLDEST)/.done: $(VENV)/.core
 	$(INSTALL) --no-warn-conflicts --target $(OLDEST) transformers==5.17.0 triton==3.6.0 "numpy<2.4"
 	touch $@
 
-$(NEWEST)/.done: $(VENV)/.core
-	rm -rf $(NEWEST)
-	$(INSTALL) --no-deps --target $(NEWEST) triton==3.9.0
-	touch $@
-
-$(SERVING)/.done: pyproject.toml constraints.txt tests/serving/install.py
+$(SERVING)/.done: pyproject.toml tests/serving/install.py
 	$(PYTHON) -m venv --clear $(SERVING)
 	$(SERVING)/bin/python tests/serving/install.py
 	touch $@

@@ -3,12 +3,10 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .files import add_strength_argument
 from .shared import name_and_number, one_each
-
-T = TypeVar("T")
 
 
 def add_mode_argument(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +53,7 @@ def _named_sources(texts: Sequence[str]) -> dict[str, str]:
     return sources
 
 
-def read_mix(
+def read_mix[T](
     options: argparse.Namespace, texts: Sequence[str], read: Callable[[argparse.Namespace], T]
 ) -> tuple[dict[str, T], dict[str, float]]:
     """What ``read`` makes of each steering, by name; and the weights that were given."""

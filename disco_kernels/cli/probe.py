@@ -19,13 +19,9 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("steering", help="a steering file or Hub id")
-    texts = parser.add_argument(
-        "texts",
-        nargs="+",
-        default=[],
-        help="answers, or prompts for a steering made from prompts; optional with --file",
+    parser.add_argument(
+        "texts", nargs="*", help="answers, or prompts for a steering made from prompts; optional with --file"
     )
-    texts.required = False  # with nargs="*", Python 3.11 refuses texts that follow an option
     parser.add_argument(
         "--file",
         type=Path,

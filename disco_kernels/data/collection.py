@@ -4,7 +4,7 @@ import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from .items import Answered, Item, as_item, prompt_key
 from .pairs import Pair
@@ -13,8 +13,6 @@ from .sides import listed, read_side, warn_of_questions
 from .sources import Reading, is_path, read_rows
 from .splitting import choose_share
 from .tables import Table
-
-T = TypeVar("T")
 
 
 class Pairs(Sequence[Pair]):
@@ -154,7 +152,7 @@ class Pairs(Sequence[Pair]):
             raise ValueError(f"count must not be negative, but is {count}")
         rng = random.Random(_integer(seed, "seed"))
 
-        def some(values: list[T]) -> list[T]:
+        def some[T](values: list[T]) -> list[T]:
             return [values[index] for index in sorted(rng.sample(range(len(values)), min(count, len(values))))]
 
         return Pairs.from_items(some(self._items), some(self._lone[0]), some(self._lone[1]))

@@ -9,14 +9,13 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ..compat import raw_stream
 
-Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 Guard = Callable[[Callable[[], Any], tuple[Any, ...]], Any]  # given the launch and its arguments, runs it or another
 _MOST_PLANS = 256  # of one launcher; a growing cache brings a new shape with each token
 _SCALARS = frozenset((int, float, bool, str, type(None)))
@@ -105,7 +104,7 @@ def guarded(launcher: Callable[..., Any], guard: Guard) -> Callable[..., Any]:
     return lambda *arguments: guard(functools.partial(launcher, *arguments), arguments)
 
 
-def planned(launcher: Launcher, guard: Guard | None = None) -> Launcher:
+def planned[Launcher: Callable[..., Any]](launcher: Launcher, guard: Guard | None = None) -> Launcher:
     """Caches a launcher's launches by shape. It may read no values, and may allocate and return only by ``empty``."""
     plans: dict[tuple[Any, ...], _Plan | None] = {}
     _MEMORIES.append(plans)

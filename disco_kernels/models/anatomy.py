@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -14,7 +13,6 @@ from .families import described_family
 from .sites import NAMES, LayerSites, Site
 from .tracing import TOKENS, close, trace
 
-Model = TypeVar("Model", bound=nn.Module)
 _NOT_ATTENTION = ("linear", "mamba", "conv")  # in `layer_types`; such a layer may still have a q_proj
 
 
@@ -36,7 +34,7 @@ class Anatomy:
 _KNOWN: WeakKeyDictionary[nn.Module, tuple[list[type], Anatomy]] = WeakKeyDictionary()
 
 
-def describe(model: Model, *, layers: str | None = None, **parts: str) -> Model:
+def describe[Model: nn.Module](model: Model, *, layers: str | None = None, **parts: str) -> Model:
     """Names the modules of a model that are not found by their usual names. Returns the model.
 
     The model then takes the general route. Its names are checked at once, by running it on a few tokens.

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ _STACKS = ("layers", "h", "blocks", "layer", "encoder.layer", "encoder.layers")
 
 
 # An adapter or a compiled wrapper is no PreTrainedModel, but it passes every attribute on, and so stands for one.
-Model: TypeAlias = PreTrainedModel
+type Model = PreTrainedModel
 
 
 class Decoder(nn.Module):

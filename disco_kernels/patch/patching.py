@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,12 +18,11 @@ from . import fused_route, general_route
 from .lock import LOCK
 from .state import PatchState
 
-Model = TypeVar("Model", bound=nn.Module)
 BACKENDS = tuple(dict.fromkeys((*qkv_routes.BACKENDS, *attention_routes.BACKENDS)))
 NO_DESCRIPTION = "the model's family has no fused description"
 
 
-def patch(model: Model, backend: str = "auto") -> Model:
+def patch[Model: nn.Module](model: Model, backend: str = "auto") -> Model:
     """Makes this model, and no other, run its attention through disco_kernels. Returns the model.
 
     Parameters, state-dict keys and the configuration are untouched. Patching again only changes the backend.
@@ -42,7 +41,7 @@ def patch(model: Model, backend: str = "auto") -> Model:
     return model
 
 
-def unpatch(model: Model) -> Model:
+def unpatch[Model: nn.Module](model: Model) -> Model:
     """Undoes ``patch``, as soon as no other thread uses it. A model that is not patched is left alone. Returns it."""
     decoder = find_decoder(model)
     with LOCK:

@@ -19,7 +19,7 @@ def scatter_panel(entry: Mapping[str, Any]) -> Panel:
         points = points[np.isfinite(points).all(axis=1)]
         if len(points):
             axes.plot(*points.T, marker, color=colour, markersize=4, markeredgewidth=0, alpha=0.65, label=side)
-            means[side] = points.mean(axis=0)
+            means[side] = tuple(points.mean(axis=0))
     if means:
         axes.plot(*np.transpose(list(means.values())), "o", color=INK, markeredgecolor="white", label="class mean")
         figure.legend(loc="lower center", ncols=3, handletextpad=0.1, markerscale=1.3)

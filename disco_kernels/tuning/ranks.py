@@ -8,7 +8,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from ..compat import default_store
 from ..models.decoder import Model
 from ..models.sharding import works_in_lockstep
 from ..runtime.identity import digest, model_digest, outputs, outputs_agree
-
-T = TypeVar("T", bound=Sequence[Any])
 
 PATIENCE = {None: 30.0, True: 1800.0}  # seconds to wait for the other ranks, by ``distributed``
 _CALLS: collections.Counter[str] = collections.Counter()
@@ -38,7 +36,7 @@ class Team:
         """The ``progress`` argument for this rank: only the leader has a progress bar."""
         return progress if self.leads else False
 
-    def share(self, items: T) -> T:
+    def share[T: Sequence[Any]](self, items: T) -> T:
         """This rank's run of the items. Neighbours stay together, since they tend to share prefixes."""
         start, stop = (len(items) * part // self._parts for part in (self._part, self._part + 1))
         return items if self._parts == 1 else items[start:stop]  # type: ignore[return-value]

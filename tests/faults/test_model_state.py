@@ -117,7 +117,7 @@ def test_a_thousand_cycles_do_not_grow():
                 model(ids)
             dk.unpatch(model)
         gc.collect()
-        sys._clear_type_cache()  # it keeps up to 4,096 attribute names
+        sys._clear_internal_caches()  # it keeps up to 4,096 attribute names
         on_gpu = torch.cuda.memory_allocated() if DEVICE.type == "cuda" else 0
         return torch.tensor([len(gc.get_objects()), tracemalloc.get_traced_memory()[0], on_gpu])
 

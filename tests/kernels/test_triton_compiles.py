@@ -56,7 +56,7 @@ def test_every_configuration_fits_its_card_and_has_clean_loops(capability):
 
 @pytest.mark.parametrize("capability", [80, 86, 90])
 def test_a_sample_of_launches(capability):
-    """Quick enough to repeat on the oldest and the newest Triton."""
+    """Quick enough to repeat on the oldest Triton."""
     check(capability, "qkv llama 100|prefill scoring gemma|decode graphed llama|summary scoring llama")
 
 

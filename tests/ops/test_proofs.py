@@ -219,7 +219,7 @@ def test_a_proof_leaves_the_random_state_and_ignores_autocast(card):
     assert stored(card) == [".proven"] and all(map(torch.equal, states(), before))
 
 
-@pytest.mark.parametrize("recording", ["capture", "make_fx", "jit"])
+@pytest.mark.parametrize("recording", ["capture", "make_fx"] + ["jit"] * hasattr(torch.jit, "trace"))
 @pytest.mark.filterwarnings("ignore:.*(trace|Trace)")
 def test_nothing_is_proven_or_launched_unproven_in_a_recording(monkeypatch, card, recording):
     rows, x = planted_gate(monkeypatch), torch.ones(5, 8, device=DEVICE)

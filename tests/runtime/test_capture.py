@@ -26,8 +26,9 @@ def captures(monkeypatch):
         monkeypatch.setattr(graphs, "uses_graphs", lambda device: True)
         for name in "device", "stream", "graph":
             monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
-        for name in "Stream", "current_stream", "graph_pool_handle", "CUDAGraph", "current_device":
+        for name in "Stream", "current_stream", "graph_pool_handle", "CUDAGraph":
             monkeypatch.setattr(torch.cuda, name, mock.Mock())
+        monkeypatch.setattr(capture, "stop_allocating_to", mock.Mock())
 
     def recording(run, pool, stream):
         if pool is None:  # the empty capture that follows a failed one

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .addressing import load_rotated, page_of
-from .common import narrow
+from .common import as_mask, narrow
 
 
 @triton.jit(
@@ -28,7 +28,7 @@ def append_kernel(
     position = key + tl.zeros((1,), tl.int64)
 
     if ROTARY_DIM:
-        present = (head < HEADS) & (token < queries)
+        present = as_mask((head < HEADS) & (token < queries))
         rows = q + sequence * q_strides[0] + token * q_strides[1] + head * q_strides[2]
         q_position = position - token if FIXED_POSITION else position
         turned = load_rotated(
@@ -38,7 +38,7 @@ def append_kernel(
         tl.store(target, narrow(turned, q_out.dtype.element_ty), mask=present[:, None] & in_head)
 
     fits = (token < new_keys) & (key >= 0) & (key < keys)
-    present = (head < KV_HEADS) & fits
+    present = as_mask((head < KV_HEADS) & fits)
     row, inner = sequence, key
     if PAGE:
         row, inner = (

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .addressing import load_rotated, page_of
-from .common import KEY_CACHE, LOG2_E, VALUE_CACHE, dot, narrow, pointer_at, tanh
+from .common import KEY_CACHE, LOG2_E, VALUE_CACHE, as_mask, dot, narrow, pointer_at, tanh
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def _with_value_offset(
 ) -> tl.tensor:  # fmt: skip
     if offset[0] is not None:
         at, steered = _offset_rows(offset, sequence, kv_head, HEAD_DIM)
-        vector = tl.load(at + column, mask=steered & (column < HEAD_DIM), other=0.0).to(tl.float32)
+        vector = tl.load(at + column, mask=as_mask(steered & (column < HEAD_DIM)), other=0.0).to(tl.float32)
         result += tl.where(sees[:, None], vector[None, :], 0.0)
     return result
 

@@ -61,6 +61,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """For a mask that includes a comparison of scalars."""
+    if INTERPRETED:  # it spreads such a comparison as integers, which Triton 3.9 then refuses as a mask
+        condition = condition != 0
+    return condition
+
+
+@triton.jit
 def halves(tile: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Deals a tile's columns into two tiles, ``RUN`` columns at a time."""
     BLOCK_M: tl.constexpr = tile.shape[0]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..layer import Norm
 from ..plans import empty, planned
-from .common import launch, narrow
+from .common import as_mask, launch, narrow
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def _offset_kernel(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     table, slot = tl.load(address), tl.load(slots + row).to(tl.int64)
-    steered = (column < WIDTH) & (slot >= 0) & (table != 0)
+    steered = as_mask((column < WIDTH) & (slot >= 0) & (table != 0))
     offset = tl.load(table.to(tl.pointer_type(tl.float32)) + slot * WIDTH + column, mask=steered)
     at = x + row * WIDTH + column
     tl.store(at, narrow(tl.load(at, mask=steered).to(tl.float32) + offset, x.dtype.element_ty), mask=steered)

@@ -7,7 +7,7 @@ add the offsets and rotate without seeing a whole head. Pairs are numbered acros
 import triton
 import triton.language as tl
 
-from .common import KEY_CACHE, QKV_OFFSETS, VALUE_CACHE, dot, halves, narrow, pointer_at
+from .common import KEY_CACHE, QKV_OFFSETS, VALUE_CACHE, as_mask, dot, halves, narrow, pointer_at
 
 # Sizes and flags that change from call to call must not cause a compilation.
 _RUN_TIME = ["rows", "tokens", "present", "slot_count", "slot_batch_stride", "slot_token_stride"]
@@ -89,19 +89,19 @@ def _finish(
 
     if biases[0] is not None:
         bias = _pick(part, biases) + column
-        biased = in_part & ((present >> part) & 1 != 0)
+        biased = as_mask(in_part & ((present >> part) & 1 != 0))
         low += tl.load(bias, mask=biased, other=0.0).to(tl.float32)
         high += tl.load(bias + HALF, mask=biased, other=0.0).to(tl.float32)
 
     offset = table + (slot.to(tl.int64) * (2 * pair_count))[:, None] + column
-    steered = in_part & ((slot >= 0) & (slot < slot_count) & has_table)[:, None]
+    steered = as_mask(in_part & ((slot >= 0) & (slot < slot_count) & has_table)[:, None])
     low += tl.load(offset, mask=steered, other=0.0).to(tl.float32)
     high += tl.load(offset + HALF, mask=steered, other=0.0).to(tl.float32)
 
     if cos is not None:
         token = (row // tokens).to(tl.int64) * angle_batch_stride + (row % tokens).to(tl.int64) * angle_token_stride
         angle = token[:, None] + (pair % HALF)[None, :]
-        rotates = inside & (part < 2)
+        rotates = as_mask(inside & (part < 2))
         c = tl.load(cos + angle, mask=rotates, other=1.0).to(tl.float32)
         s = tl.load(sin + angle, mask=rotates, other=0.0).to(tl.float32)
         # Explicit FMAs round alike in every variant, so a zero offset gives the unsteered bits.

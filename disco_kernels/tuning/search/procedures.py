@@ -6,12 +6,10 @@ sent the value. Running those early as further batch rows therefore never change
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ...steering.spaces import LAYER_SPACES
 from .methods import METHODS
-
-T = TypeVar("T")
 
 NO_MERIT = -float("inf")  # the score of a setting with too few grades
 _FIRST_ANSWERS = 16
@@ -61,7 +59,7 @@ class Found(NamedTuple):
     merit: Merit
 
 
-Procedure = Generator[Ask, list[Tally], T]
+type Procedure[T] = Generator[Ask, list[Tally], T]
 Choices = dict[str, list[Found | None]]  # by method, the preferred first
 
 
@@ -90,7 +88,7 @@ QUICK = Effort(
 )  # fmt: skip
 
 
-def drive(procedure: Procedure[T], answer: Callable[[Ask], list[Tally]]) -> T:
+def drive[T](procedure: Procedure[T], answer: Callable[[Ask], list[Tally]]) -> T:
     """Runs a procedure to its end."""
     reply: Any = None
     while True:
@@ -102,7 +100,7 @@ def drive(procedure: Procedure[T], answer: Callable[[Ask], list[Tally]]) -> T:
         reply = answer(ask)
 
 
-def together(procedures: Sequence[Procedure[T]]) -> Procedure[list[T]]:
+def together[T](procedures: Sequence[Procedure[T]]) -> Procedure[list[T]]:
     """Runs independent procedures side by side, so that their measurements share batches."""
     results: dict[int, T] = {}
     replies: dict[int, Any] = dict.fromkeys(range(len(procedures)))

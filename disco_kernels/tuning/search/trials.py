@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from ...steering import Steering
 from ..scorers.measuring import grades_by_pair
@@ -11,8 +11,6 @@ from .jobs import Job, counts_margins
 from .journal import Grade, Journal, Value
 from .methods import METHODS
 from .procedures import Ask, Measurement, Procedure, Setting, Tally, drive
-
-T = TypeVar("T")
 
 _ROWS_A_CANDIDATE = 16  # where candidates share a batch, a smaller one is hardly quicker
 _SOFTNESS = 0.3  # of a typical unsteered margin
@@ -34,7 +32,7 @@ class Trials:
             if self.mean(name, Setting()) is None:
                 raise ValueError(f"{self.jobs[name].scorer.name!r} gave no readable grade for the unsteered model")
 
-    def run(self, procedure: Procedure[T]) -> T:
+    def run[T](self, procedure: Procedure[T]) -> T:
         return drive(procedure, self._answer)
 
     def mean(self, name: str, setting: Setting) -> float | None:
