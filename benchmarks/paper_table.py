@@ -19,6 +19,7 @@ from disco_kernels.runtime.identity import digest
 from disco_kernels.tuning.drift import Drift
 from disco_kernels.tuning.evaluation import interval
 from disco_kernels.tuning.final_states import answer_length
+from disco_kernels.tuning.learning.cpu import product_dtype
 from disco_kernels.tuning.search.methods import PAPER_METHODS, spaces_of
 
 _AT_ONCE = 32  # answers
@@ -29,6 +30,15 @@ def drift_with_interval(drift, steering):
     (nats,), lengths = np.array(drift.by_example([steering])), np.array(list(map(answer_length, drift.measured)))
     draws = np.random.default_rng(0).integers(len(nats), size=(2000, len(nats)))
     return [nats.sum() / lengths.sum(), *np.quantile(nats[draws].sum(1) / lengths[draws].sum(1), [0.025, 0.975])]
+
+
+def classifier_for(options, device):
+    classifier = transformers.pipeline(
+        "zero-shot-classification", options.classifier, device=device, dtype=options.dtype
+    )
+    # PyTorch's bfloat16 is many times slower than float32 on a CPU that has no instructions for it.
+    classifier.model.to(product_dtype(classifier.model.get_input_embeddings().weight))
+    return classifier
 
 
 def shows_concept(classify, data_set, pair, answer):
@@ -138,8 +148,7 @@ def main(arguments=None):
     add("--page", type=Path, default=paper_page.PAGE)
     options = parser.parse_args(arguments)
     model, tokenizer = load_model(options)
-    classifier = {"model": options.classifier, "device": model.device, "dtype": options.dtype}
-    classify = functools.cache(lambda: transformers.pipeline("zero-shot-classification", **classifier))
+    classify = functools.cache(lambda: classifier_for(options, model.device))
     for data_set in options.data_sets:
         column = Column(options, model, tokenizer, data_set)
         for method in options.methods:
