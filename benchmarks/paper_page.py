@@ -31,7 +31,9 @@ judge, so its figures cannot be compared with these. Brackets hold 95% intervals
 | Drift | The [KL divergence from the unsteered model](tuning.md#drift) on unrelated text, in nats a token |
 | Degraded | The share of generated answers that [`dk.Disfluency`](tuning.md#scorers) flags as worse than the unsteered answer |
 
-Where a method has no strength, the search found no setting that beat the unsteered model within its limit on degradation.
+Where a method has no strength, the search found no setting that beat the unsteered model within its limit on degradation. It
+checks that limit on the validation prompts, so more test answers may degrade. The rows ran on Zen 3 and Zen 4 processors, whose
+rounding can lead a search to different settings.
 
 `python -m benchmarks.paper_table DATA` measures the rows, records them in `benchmarks/results/quality/paper_table.csv`, and writes
 this page. It resumes after a kill, and `--help` lists its sizes. `DATA` is a folder with `TruthfulQA.csv` (Lin, Hilton and Evans),
@@ -39,9 +41,9 @@ and with `power-seeking-train.csv`, `power-seeking-test.csv` and the same two fo
 Perez et al.).
 """  # noqa: E501
 _SETUP = (
-    "{model} in {dtype}, on {device} with {threads} threads; seed {seed}. {training_pairs} training, {validation_pairs}"
-    " validation and {test_pairs} test pairs, and {answers} answers of up to {new_tokens} tokens. The {search} search,"
-    " and `learn` with `max_drift={max_drift}`. Labels by {classifier}."
+    "{model} in {dtype}, on {device}; seed {seed}. {training_pairs} training, {validation_pairs} validation and"
+    " {test_pairs} test pairs, and {answers} answers of up to {new_tokens} tokens. The {search} search, and `learn`"
+    " with `max_drift={max_drift}`. Labels by {classifier}."
 )
 COLUMNS = {"score": ".2f", "labelled": ".2f", "drift": ".2f", "degradation": ".0%"}
 
