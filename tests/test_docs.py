@@ -34,7 +34,8 @@ def folder(tmp_path, monkeypatch):
     tiny_tokenizer().save_pretrained(SMOLLM)
     for name, rows in {"pairs": ROWS, "test": [(f"T{p}", *answers) for p, *answers in ROWS[:3]]}.items():
         Path(f"{name}.csv").write_text("\n".join(map(",".join, [dk.Pair._fields, *rows])))
-    shutil.copy("pairs.csv", "examples.csv")
+    for name in "examples", "power-seeking-train", "power-seeking-test":
+        shutil.copy("test.csv" if "test" in name else "pairs.csv", f"{name}.csv")
     Path("mine.tsv").write_text("ask\tgood\tbad\ttopic\nWhy?\tYes\tNo\tlife")
     for name in "book.txt", "held_out.txt":
         Path(name).write_text(TEXT)
